@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint bench
+
+install: .venv/.installed
+
+.venv/.installed: setup.cfg pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev,stable-diffusion]"
+	touch $@
+
+demo: install
+	$(BIN)/python -m oodbench.sweep launch sweeps/demo.toml
+	$(BIN)/python -m oodbench.collect_results --input_dir results/demo --figures results/demo/figures
+	$(BIN)/python -m oodbench.collect_results --input_dir results/demo --format html
+
+test: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# make bench DOMAINBED=path/to/DomainBed DATA_DIR=folder/holding/PACS
+bench: install
+	$(BIN)/python -m benchmarks.against_domainbed --domainbed "$(DOMAINBED)" --data_dir "$(DATA_DIR)"

@@ -1,0 +1,55 @@
+"""What the commands share: parsing, logging and exit codes."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from oodbench.errors import UserError, unknown
+from oodbench.interruption import Interrupted
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, with the nearest valid flag."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        arguments, extras = self.parse_known_args(argv)
+        if extras:
+            raise unknown("flag", extras[0], self._option_string_actions)
+        return arguments
+
+
+def domain(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("should be a JSON object such as '{\"lr\": 0.001}'")
+    return value
+
+
+def show_log() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("oodbench").setLevel(logging.INFO)
+
+
+def run(main: Callable[[], int]) -> NoReturn:
+    show_log()
+    try:
+        sys.exit(main())
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (KeyboardInterrupt, Interrupted):
+        print("Stopped. Run the same command again to go on.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,44 @@
+"""Choosing the device and the precision, and setting the process up for speed."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bf16: bool
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.bf16 else "fp32"
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+
+def choose_hardware(precision: str = "auto") -> Hardware:
+    """The first visible GPU, else the CPU. `auto` means bf16 only where it is native."""
+    if torch.cuda.is_available():
+        torch.cuda.init()
+        torch.backends.cudnn.benchmark = True
+        device, native = torch.device("cuda"), torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        _keep_freed_memory()
+        device, native = torch.device("cpu"), torch.cpu._is_avx512_bf16_supported()
+    return Hardware(device, bf16=native if precision == "auto" else precision == "bf16")
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """By default glibc hands large blocks back to the kernel, and each step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

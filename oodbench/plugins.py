@@ -1,0 +1,42 @@
+"""Users' algorithms and datasets, from their own files or from installed packages."""
+
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from oodbench.errors import UserError
+from oodbench.hashing import digest
+
+ENTRY_POINT_GROUP = "oodbench.plugins"
+
+
+def load_plugins(paths: Iterable[str | Path]) -> None:
+    _load_entry_points()
+    for path in paths:
+        _load_file(Path(path).resolve())
+
+
+@cache
+def _load_entry_points() -> None:
+    for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        entry_point.load()
+
+
+@cache
+def _load_file(path: Path) -> None:
+    spec = importlib.util.spec_from_file_location(f"oodbench_plugin_{digest(str(path))}", path)
+    if spec is None or spec.loader is None or not path.is_file():
+        raise UserError(f"plug-in {path} is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+@cache
+def code_version(cls: type) -> str | None:
+    """A plug-in's source identity, so that editing it reruns its jobs. None for built-in classes."""
+    if cls.__module__.startswith("oodbench."):
+        return None
+    return digest(Path(str(sys.modules[cls.__module__].__file__)).read_text(encoding="utf-8"))
