@@ -1,0 +1,138 @@
+"""What a dataset is: named domains of labelled images, and the protocol's defaults for them."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from oodbench.errors import UserError, unknown
+from oodbench.hparams import Hparam, Space, choice, log2_uniform, log10_uniform, with_defaults
+from oodbench.registry import Registry
+from oodbench.settings import Settings
+
+PHOTO_HPARAMS: Space = {
+    "backbone": Hparam("resnet50.tv_in1k"),
+    "pretrained": Hparam(True),
+    "freeze_bn": Hparam(True),
+    "frozen_stages": Hparam(0),
+    "nonlinear_classifier": Hparam(False),
+    "resnet_dropout": Hparam(0.0, choice(0.0, 0.1, 0.5), maximum=1),
+    "data_augmentation": Hparam(True),
+    "class_balanced": Hparam(False),
+    "lr": Hparam(5e-5, log10_uniform(-5, -3.5)),
+    "weight_decay": Hparam(0.0, log10_uniform(-6, -2)),
+    "batch_size": Hparam(32, log2_uniform(3, 5.5), minimum=1),
+}
+
+SMALL_IMAGE_HPARAMS: Space = {
+    **with_defaults(PHOTO_HPARAMS, backbone="mnist_cnn", pretrained=False, freeze_bn=False, data_augmentation=False),
+    "resnet_dropout": Hparam(0.0, maximum=1),
+    "lr": Hparam(1e-3, log10_uniform(-4.5, -2.5)),
+    "weight_decay": Hparam(0.0),
+    "batch_size": Hparam(64, log2_uniform(3, 9), minimum=1),
+}
+
+
+class DatasetRef(Settings):
+    """Enough to open a dataset again in another process."""
+
+    name: str
+    data_dir: str | None = None
+    cache_dir: str
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Domain:
+    name: str
+    labels: np.ndarray
+    fingerprint: str
+    """Changes whenever an image, a label or their order does."""
+    read: Callable[[int], np.ndarray]
+    """Image number i as uint8 [height, width, channels]. Called from several threads."""
+    sizes: np.ndarray
+    """Each image's original width and height."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True)
+class Contents:
+    classes: Sequence[str]
+    domains: Sequence[Domain]
+    fingerprint: str
+    """The same for every trial, even where the trial seed generates the images."""
+    origin: str = "files"
+    differences: Sequence[str] = ()
+    """How this copy differs from the published dataset. Tables show these."""
+    remarks: Sequence[str] = ()
+    """What was skipped or is odd. Launching prints these."""
+
+
+class DatasetOptions(Settings):
+    image_size: int | None = Field(None, ge=8, le=1024)
+
+
+class Dataset:
+    Options: ClassVar[type[DatasetOptions]] = DatasetOptions
+    hparams: ClassVar[Space] = PHOTO_HPARAMS
+    steps: ClassVar[int] = 5001
+    checkpoint_freq: ClassVar[int] = 300
+    channels: ClassVar[int] = 3
+    default_image_size: ClassVar[int] = 224
+    small_images: ClassVar[bool] = False
+    """Some algorithms search other learning rates on such datasets."""
+    varies_by_trial: ClassVar[bool] = False
+
+    domain_names: Sequence[str] = ()
+    abbreviations: Sequence[str] = ()
+    test_domain: str | None = None
+    """Set where the dataset fixes its own split into training and test domains."""
+    validation_domain: str | None = None
+    expected_images: int = 0
+    """For estimates that must not touch the data."""
+
+    def __init__(self, ref: DatasetRef) -> None:
+        self.ref = ref
+        self.name = Path(ref.name).name
+        self.options = self.Options.parse(ref.options, "dataset_options")
+        self.image_size = self.options.image_size or self.default_image_size
+
+    def load(self, trial_seed: int) -> Contents:
+        raise NotImplementedError
+
+    @property
+    def data_dir(self) -> Path:
+        if self.ref.data_dir is None:
+            raise UserError(f"{self.name} needs --data_dir, the folder that holds it")
+        if not Path(self.ref.data_dir).is_dir():
+            raise UserError(f"the data folder {self.ref.data_dir} does not exist")
+        return Path(self.ref.data_dir)
+
+    def domain_index(self, domain: int | str) -> int:
+        """A number is a position, unless there is no such position; text is a name."""
+        if isinstance(domain, int) and 0 <= domain < len(self.domain_names):
+            return domain
+        for names in (self.domain_names, self.abbreviations):
+            keys = [name_key(name) for name in names]
+            if name_key(str(domain)) in keys:
+                return keys.index(name_key(str(domain)))
+        raise unknown(f"{self.name} domain", domain, self.domain_names)
+
+
+DATASETS: Registry[Dataset] = Registry("dataset")
+
+
+def name_key(name: str) -> str:
+    """Equal for the spellings of one name: `Real World`, `real_world`, `RealWorld`.
+
+    Separators next to a digit stay, so that `-90` is not `90` nor `1_12` `11_2`.
+    """
+    folded = unicodedata.normalize("NFC", name).strip().casefold()
+    return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W_])", "", folded)

@@ -1,0 +1,113 @@
+"""A domain's images at a fixed size: decoded once into a shared file, or streamed where that would not fit.
+
+Both ways give the same pixels.
+"""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from oodbench import interruption
+from oodbench.datasets.base import Contents, Dataset, Domain
+from oodbench.datasets.decoding import resize
+from oodbench.files import whole, write_text
+from oodbench.machine import available_cores, memory_bytes
+
+MAX_LOADER_THREADS = 16
+_IMAGES_PER_TASK = 16
+
+
+class Images(Protocol):
+    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray:
+        """Uint8 [len(indices), side, side, channels]."""
+
+
+def augmentation_side(domain: Domain, image_size: int) -> int:
+    """Room for the crop to zoom in, but no more than the domain's own images have."""
+    return max(image_size, min(image_size * 8 // 7, int(domain.sizes.max())))
+
+
+class ImageCache:
+    def __init__(self, dataset: Dataset, contents: Contents) -> None:
+        self._folder = Path(dataset.ref.cache_dir, "images")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._channels = dataset.channels
+        self._image_size = dataset.image_size
+        self._n_images = sum(map(len, contents.domains))
+        # Pillow decodes outside the interpreter lock. Threads also never receive SLURM's signals.
+        self._loaders = ThreadPoolExecutor(min(available_cores(), MAX_LOADER_THREADS), "loader")
+
+    def images(self, domain: Domain, side: int) -> Images:
+        path = self._path(domain, side)
+        if not path.exists() and self._fits(side):
+            self._store(domain, [side])
+        return np.load(path, mmap_mode="r") if path.exists() else _Stream(self, domain, side)
+
+    def prepare(self, domain: Domain, sides: Sequence[int]) -> None:
+        """Decode every image once, so that a bad one is named before any training."""
+        fitting = [side for side in set(sides) if self._path(domain, side).exists() or self._fits(side)]
+        checked = self._folder / f"{domain.fingerprint}.readable"
+        if fitting:
+            self._store(domain, fitting)
+        elif not checked.exists():
+            for _ in self._decode_all(domain, []):
+                pass
+            write_text(checked, "")
+
+    def decode(self, domain: Domain, indices: np.ndarray, sides: Sequence[int]) -> list[np.ndarray]:
+        views = [np.empty((len(indices), side, side, self._channels), np.uint8) for side in sides]
+
+        def fill(start: int) -> None:
+            for row in range(start, min(start + _IMAGES_PER_TASK, len(indices))):
+                pixels = domain.read(int(indices[row]))
+                for view, side in zip(views, sides, strict=True):
+                    view[row] = resize(pixels, side)
+
+        list(self._loaders.map(fill, range(0, len(indices), _IMAGES_PER_TASK)))
+        return views
+
+    def _path(self, domain: Domain, side: int) -> Path:
+        # The image size is in the name because it sets how far large JPEGs are reduced on decoding.
+        return self._folder / f"{domain.fingerprint}-{self._image_size}-{side}.npy"
+
+    def _fits(self, side: int) -> bool:
+        """Runs read two sizes at random, so both should stay in the page cache with room to spare."""
+        needed = self._n_images * side * side * self._channels
+        return 3 * needed <= min(memory_bytes(), shutil.disk_usage(self._folder).free)
+
+    def _store(self, domain: Domain, sides: Sequence[int]) -> None:
+        with FileLock(self._folder / f"{domain.fingerprint}.lock"), ExitStack() as stack:
+            missing = [side for side in sides if not self._path(domain, side).exists()]
+            if not missing:
+                return
+            files = []
+            for side in missing:
+                # Plain writes report a full disk; writing through a memory map would crash.
+                file = stack.enter_context(stack.enter_context(whole(self._path(domain, side))).open("wb"))
+                shape = (len(domain), side, side, self._channels)
+                np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+                files.append(file)
+            for views in self._decode_all(domain, missing):
+                for file, view in zip(files, views, strict=True):
+                    file.write(view.data)
+
+    def _decode_all(self, domain: Domain, sides: Sequence[int]) -> Iterator[list[np.ndarray]]:
+        chunk = _IMAGES_PER_TASK * MAX_LOADER_THREADS
+        for start in tqdm(range(0, len(domain), chunk), f"Decoding {domain.name}", leave=False, disable=None):
+            interruption.check()
+            yield self.decode(domain, np.arange(start, min(start + chunk, len(domain))), sides)
+
+
+class _Stream:
+    def __init__(self, cache: ImageCache, domain: Domain, side: int) -> None:
+        self._cache, self._domain, self._side = cache, domain, side
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        return self._cache.decode(self._domain, indices, [self._side])[0]

@@ -1,0 +1,105 @@
+"""Finding domains, classes and image files in folders as users have them."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from oodbench.datasets.base import name_key
+from oodbench.errors import UserError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+MAX_NESTING = 3
+_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+_SPLIT_FOLDERS = {"train", "val", "crossval", "test", "full"}
+
+FilesByClass = dict[str, list[str]]
+
+
+def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_NAMES]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(Path(entry.path) for entry in _visible(folder) if entry.is_dir())
+
+
+def is_image(path: str) -> bool:
+    return path.lower().endswith(IMAGE_SUFFIXES)
+
+
+def file_order(name: str) -> str:
+    """DomainBed's order, whatever the case of the extension and the encoding of accents."""
+    stem, _, suffix = unicodedata.normalize("NFC", name).rpartition(".")
+    return f"{stem}.{suffix.lower()}"
+
+
+def walk_files(folder: str | Path, _ancestors: tuple[str, ...] = ()) -> Iterator[str]:
+    """A folder's files in order, then its subfolders', following links."""
+    real = os.path.realpath(folder)
+    if real in _ancestors:
+        raise UserError(f"{folder} links back to a folder that contains it")
+    below = []
+    for entry in sorted(_visible(folder), key=lambda entry: file_order(entry.name)):
+        if entry.is_dir():
+            below.append(entry.path)
+        elif entry.is_symlink() and not os.path.exists(entry.path):
+            raise UserError(f"{entry.path} is a link to something that does not exist")
+        else:
+            yield entry.path
+    for path in sorted(below):
+        yield from walk_files(path, (*_ancestors, real))
+
+
+def has_classes(folder: Path) -> bool:
+    return any(is_image(path) for child in subfolders(folder) for path in walk_files(child))
+
+
+def scan_domain(folder: Path, skipped: list[str]) -> FilesByClass:
+    """Images by class folder name. Files that are left out are added to `skipped`."""
+    found: FilesByClass = {}
+    parts = _split_folders(folder) or [folder]
+    for part in parts:
+        for entry in _visible(part):
+            if entry.is_dir():
+                files = list(walk_files(entry.path))
+                skipped.extend(path for path in files if not is_image(path))
+                if images := [path for path in files if is_image(path)]:
+                    found.setdefault(entry.name, []).extend(images)
+            elif not os.path.exists(entry.path):
+                raise UserError(f"{entry.path} is a link to something that does not exist")
+            elif is_image(entry.name):
+                skipped.append(entry.path)
+    if len(parts) > 1:
+        for files in found.values():
+            files.sort(key=lambda path: file_order(os.path.basename(path)))
+    if not found:
+        raise UserError(f"{folder} has no class folders with images")
+    return found
+
+
+def _split_folders(folder: Path) -> list[Path]:
+    """Dassl's `train`, `val` and `test` inside a domain. `full` repeats the others."""
+    children = subfolders(folder)
+    if not all(child.name.lower() in _SPLIT_FOLDERS and has_classes(child) for child in children):
+        return []
+    return [child for child in children if child.name.lower() == "full"] or children
+
+
+def children_named(folder: Path, names: Sequence[str]) -> list[Path]:
+    keys = {name_key(name) for name in names}
+    return [child for child in subfolders(folder) if name_key(child.name) in keys]
+
+
+def find_folder(starts: Sequence[Path], fits: Callable[[Path], bool]) -> Path | None:
+    """The shallowest folder at or below `starts` that fits."""
+    level = list(starts)
+    for _ in range(MAX_NESTING + 1):
+        found = list({folder.resolve(): folder for folder in level if fits(folder)}.values())
+        if len(found) > 1:
+            raise UserError(f"{found[0]} and {found[1]} both look like the dataset; keep one")
+        if found:
+            return found[0]
+        level = [child for folder in level for child in subfolders(folder)]
+    return None

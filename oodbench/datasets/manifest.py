@@ -1,0 +1,79 @@
+"""The user's dataset as a CSV file of path, domain and label."""
+
+import csv
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from oodbench.datasets.base import Contents, Dataset, DatasetRef, name_key
+from oodbench.datasets.folders import refuse_twins
+from oodbench.datasets.index import index_files
+from oodbench.datasets.layouts import FilesByClass, file_order
+from oodbench.errors import UserError
+
+COLUMNS = ("path", "domain", "label")
+
+
+class Manifest(Dataset):
+    """Paths are relative to the file. The order of the rows does not matter."""
+
+    def __init__(self, ref: DatasetRef) -> None:
+        super().__init__(ref)
+        self._path = Path(ref.name)
+        self.name = self._path.stem
+        self._rows = list(_read_rows(self._path))
+        self.expected_images = len(self._rows)
+        self.domain_names = sorted({domain for _, _, domain, _ in self._rows}, key=name_key)
+        refuse_twins(self.domain_names)
+        if len(self.domain_names) < 2:
+            raise UserError(f"{self._path} should list two or more domains")
+
+    def load(self, trial_seed: int) -> Contents:
+        files: dict[str, FilesByClass] = {name: {} for name in self.domain_names}
+        first_line: dict[str, int] = {}
+        for line, written, domain, label in self._rows:
+            path = os.path.normpath(self._path.parent / written.replace("\\", "/"))
+            if not os.path.isfile(path):
+                raise UserError(f"{self._path}, line {line}: there is no file {path}")
+            # A repeated image could land on both sides of a split.
+            if first_line.setdefault(path, line) != line:
+                raise UserError(f"{self._path}, line {line}: {written} is already on line {first_line[path]}")
+            files[domain].setdefault(label, []).append(path)
+        for by_class in files.values():
+            for paths in by_class.values():
+                paths.sort(key=file_order)
+        return index_files(self, files)
+
+
+def _read_rows(path: Path) -> Iterator[tuple[int, str, str, str]]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from None
+    start, delimiter, header = _find_header(path, lines)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        if not any(cells) or [cell.lower() for cell in cells] == header:
+            continue
+        where = f"{path}, line {start + reader.line_num}"
+        if any(cells[len(header) :]):
+            raise UserError(f"{where}: more cells than columns; quote values that contain {delimiter!r}")
+        values = dict(zip(header, cells, strict=False))
+        for column in COLUMNS:
+            if not values.get(column):
+                raise UserError(f"{where}: the {column} is empty")
+        domain, label = (unicodedata.normalize("NFC", values[column]) for column in ("domain", "label"))
+        yield start + reader.line_num, values["path"], domain, label
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """Spreadsheets put titles above the header, and separate by comma, semicolon or tab."""
+    for number, line in enumerate(lines[:20], start=1):
+        for delimiter in ",;\t":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            header = [cell.strip().lower() for cell in cells]
+            if all(header.count(column) == 1 for column in COLUMNS):
+                return number, delimiter, header
+    raise UserError(f"{path} needs a header row that names each of path, domain and label once")

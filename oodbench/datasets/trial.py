@@ -1,0 +1,31 @@
+"""One trial's view of a dataset: its splits and its pixels."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from oodbench.datasets.base import Contents, Dataset
+from oodbench.datasets.cache import ImageCache, Images
+from oodbench.datasets.splits import Split, split_domain
+
+
+@dataclass(frozen=True)
+class TrialData:
+    dataset: Dataset
+    contents: Contents
+    trial_seed: int
+    holdout_fraction: float
+
+    @cached_property
+    def cache(self) -> ImageCache:
+        return ImageCache(self.dataset, self.contents)
+
+    def split(self, env: int) -> Split:
+        return split_domain(len(self.contents.domains[env]), env, self.trial_seed, self.holdout_fraction)
+
+    def images(self, env: int, side: int | None = None) -> Images:
+        return self.cache.images(self.contents.domains[env], side or self.dataset.image_size)
+
+    def labels(self, env: int) -> np.ndarray:
+        return self.contents.domains[env].labels
