@@ -1,0 +1,219 @@
+"""What every algorithm shares: its networks, its optimiser, the update step and its saved state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+
+import numpy as np
+
+from oodbench.datasets import Dataset
+from oodbench.deferred import F, nn, torch
+from oodbench.errors import UserError
+from oodbench.hparams import Hparams, Space
+from oodbench.networks import heads
+from oodbench.registry import Registry
+
+if TYPE_CHECKING:
+    from oodbench.networks.featurizer import Featurizer
+
+T = TypeVar("T")
+Logs: TypeAlias = "dict[str, torch.Tensor]"
+Objective: TypeAlias = "tuple[torch.Tensor, Logs]"
+
+
+@dataclass(frozen=True)
+class Task:
+    n_classes: int
+    n_domains: int
+    channels: int
+    make_featurizer: Callable[[int], Featurizer]
+    """Builds a featurizer for images with that many channels."""
+    device: torch.device
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Equally many images from each training domain, one domain after another."""
+
+    x: torch.Tensor
+    y: torch.Tensor
+    n_domains: int
+    random: np.random.Generator
+    """This step's random stream."""
+
+    def by_domain(self, rows: torch.Tensor) -> torch.Tensor:
+        """[n, ...] as [domain, image, ...]."""
+        return rows.unflatten(0, (self.n_domains, -1))
+
+    def split(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return list(zip(self.by_domain(self.x), self.by_domain(self.y), strict=True))
+
+    @property
+    def domains(self) -> torch.Tensor:
+        return torch.arange(len(self.y), device=self.y.device) // (len(self.y) // self.n_domains)
+
+    def risks(self, logits: torch.Tensor) -> torch.Tensor:
+        """Each domain's mean cross-entropy."""
+        return self.by_domain(F.cross_entropy(logits, self.y, reduction="none")).mean(dim=1)
+
+    def tensor(self, values: Any) -> torch.Tensor:
+        """Host numbers on the batch's device, without waiting for it."""
+        tensor = torch.as_tensor(np.asarray(values))
+        return tensor.to(self.x.device, self.x.dtype if tensor.is_floating_point() else None, non_blocking=True)
+
+
+class Algorithm:
+    """Most algorithms write `objective` and nothing else.
+
+    Modules, tensors, optimisers and numbers that `build` assigns to attributes are moved to the
+    device, saved and restored. Parameters that no other optimiser owns go to `self.optimizer`.
+    """
+
+    space: ClassVar[Space] = {}
+    """The algorithm's own hyperparameters."""
+    min_domains: ClassVar[int] = 1
+    min_batch_size: ClassVar[int] = 1
+    linear_head_only: ClassVar[bool] = False
+    tolerates_bf16: ClassVar[bool] = True
+
+    def __init__(self, task: Task, hparams: Hparams) -> None:
+        self.task = task
+        self.hparams = hparams
+        self.step = 0
+        self.featurizer = self.make_featurizer()
+        self.n_features = self.featurizer.n_outputs
+        self.classifier = self.make_classifier()
+        self.build()
+        for module in self._attributes(nn.Module).values():
+            module.to(task.device, task.dtype)
+        for tensor in self._attributes(torch.Tensor).values():
+            tensor.data = tensor.data.to(task.device, task.dtype if tensor.is_floating_point() else None)
+        optimizers = self._attributes(torch.optim.Optimizer).values()
+        owned = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        everything = [*self.modules().parameters(), *self._attributes(nn.Parameter).values()]
+        self.optimizer = self.make_optimizer([p for p in everything if p.requires_grad and p not in owned])
+
+    @classmethod
+    def search_space(cls, dataset: Dataset) -> Space:
+        return {**dataset.hparams, **cls.space}
+
+    @classmethod
+    def check(cls, hparams: Hparams, n_domains: int) -> None:
+        """Refuse, at planning time, what could not train."""
+        if n_domains < cls.min_domains:
+            raise UserError(f"{cls.__name__} compares domains, so it needs {cls.min_domains} or more to train on")
+        if hparams["batch_size"] < cls.min_batch_size:
+            raise UserError(f"{cls.__name__} needs a batch_size of {cls.min_batch_size} or more")
+        if cls.linear_head_only and hparams["nonlinear_classifier"]:
+            raise UserError(f"{cls.__name__} needs a linear classifier")
+
+    def make_featurizer(self) -> Featurizer:
+        return self.task.make_featurizer(self.task.channels)
+
+    def make_classifier(self) -> nn.Module:
+        return heads.classifier(self.n_features, self.task.n_classes, self.hparams["nonlinear_classifier"])
+
+    def build(self) -> None:
+        """Create whatever the algorithm needs besides the featurizer and the classifier."""
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return self.adam(parameters)
+
+    def adam(self, parameters: Iterable[nn.Parameter], **settings: Any) -> torch.optim.Optimizer:
+        defaults = {"lr": self.hparams["lr"], "weight_decay": self.hparams["weight_decay"]}
+        return torch.optim.Adam(parameters, **{**defaults, **settings}, fused=True)
+
+    def objective(self, batch: Batch) -> Objective:
+        """The loss to minimise, and the values to log."""
+        raise NotImplementedError
+
+    def train_step(self, batch: Batch) -> Logs:
+        """Override this instead of `objective` when a step is more than one descent."""
+        loss, logs = self.objective(batch)
+        self.descend(loss)
+        return logs
+
+    def update(self, batch: Batch) -> Logs:
+        logs = self.train_step(batch)
+        self.step += 1
+        return {name: value.detach() for name, value in logs.items()}
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Features and logits."""
+        features = self.featurizer(x)
+        return features, self.classifier(features)
+
+    def infer(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Features and logits for evaluation."""
+        return self.forward(x)
+
+    def risk(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(self.forward(x)[1], y)
+
+    def descend(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer | None = None) -> None:
+        optimizer = optimizer or self.optimizer
+        loss.backward(inputs=parameters_of(optimizer))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def gradients(self, loss: torch.Tensor, create_graph: bool = False) -> list[torch.Tensor]:
+        parameters = parameters_of(self.optimizer)
+        return list(torch.autograd.grad(loss, parameters, create_graph=create_graph, materialize_grads=True))
+
+    def apply_gradients(self, gradients: Sequence[torch.Tensor]) -> None:
+        for parameter, gradient in zip(parameters_of(self.optimizer), gradients, strict=True):
+            # The fused optimiser reads raw memory, so a gradient must be laid out like its parameter.
+            same_layout = gradient.stride() == parameter.stride()
+            parameter.grad = gradient if same_layout else torch.empty_like(parameter).copy_(gradient)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def annealed(self, at: int, before: float, after: float, new_lr: float | None = None) -> float:
+        """A weight that switches at step `at`. Adam restarts there, as the gradients' scale jumps."""
+        if self.step == at:
+            self.optimizer.state.clear()
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["lr"] if new_lr is None else new_lr
+        return before if self.step < at else after
+
+    def modules(self) -> nn.ModuleDict:
+        return nn.ModuleDict(self._attributes(nn.Module))
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """What prediction needs. The tensors are the live ones, not copies."""
+        tensors = {name: tensor.detach() for name, tensor in self._attributes(torch.Tensor).items()}
+        return {**self.modules().state_dict(), **tensors}
+
+    def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        for name, tensor in self.weights().items():
+            tensor.copy_(weights[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        """What training needs to go on exactly."""
+        optimizers = self._attributes(torch.optim.Optimizer)
+        return {
+            "weights": self.weights(),
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
+            "numbers": {**self._attributes(int), **self._attributes(float)},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        from oodbench.tensor_files import load_optimizer
+
+        self.load_weights(state["weights"])
+        for name, saved in state["optimizers"].items():
+            load_optimizer(getattr(self, name), saved)
+        vars(self).update(state["numbers"])
+
+    def _attributes(self, kind: type[T]) -> dict[str, T]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+ALGORITHMS: Registry[Algorithm] = Registry("algorithm")

@@ -1,0 +1,12 @@
+"""Empirical risk minimisation. Vapnik, Statistical Learning Theory, 1998."""
+
+from __future__ import annotations
+
+from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
+
+
+@ALGORITHMS.register
+class ERM(Algorithm):
+    def objective(self, batch: Batch) -> Objective:
+        loss = self.risk(batch.x, batch.y)
+        return loss, {"loss": loss}

@@ -1,0 +1,51 @@
+"""Li et al., Learning to Generalize: Meta-Learning for Domain Generalization, AAAI 2018."""
+
+from __future__ import annotations
+
+from itertools import cycle
+from typing import Any, ClassVar
+
+from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs, parameters_of
+from oodbench.deferred import torch
+from oodbench.hparams import Hparam, Space, choice, log10_uniform
+
+_ADAM_EPSILON = 1e-8
+
+
+@ALGORITHMS.register
+class MLDG(Algorithm):
+    space: ClassVar[Space] = {
+        "mldg_beta": Hparam(1.0, log10_uniform(-1, 1)),
+        "n_meta_test": Hparam(2, choice(1, 2), minimum=1),
+    }
+    min_domains = 2
+
+    def draw(self, batch: Batch) -> dict[str, Any]:
+        return {"domain_order": batch.random.permutation(batch.n_domains)}
+
+    def train_step(self, batch: Batch) -> Logs:
+        domains = batch.split()
+        order = self.draw(batch)["domain_order"]
+        n_meta_train = max(1, batch.n_domains - self.hparams["n_meta_test"])
+        weights = [parameter.detach() for parameter in parameters_of(self.optimizer)]
+        start = [weight.clone() for weight in weights]
+        total = [torch.zeros_like(weight) for weight in weights]
+        loss, beta = batch.x.new_zeros(()), self.hparams["mldg_beta"]
+        for meta_train, meta_test in zip(order[:n_meta_train], cycle(order[n_meta_train:])):
+            inner_risk = self.risk(*domains[meta_train])
+            gradients = self.gradients(inner_risk)
+            torch._foreach_add_(total, gradients, alpha=1 / batch.n_domains)
+            self._first_adam_step(weights, gradients)
+            outer_risk = self.risk(*domains[meta_test])
+            torch._foreach_add_(total, self.gradients(outer_risk), alpha=beta / batch.n_domains)
+            torch._foreach_copy_(weights, start)
+            loss = loss + (inner_risk + beta * outer_risk) / batch.n_domains
+        self.apply_gradients(total)
+        return {"loss": loss}
+
+    def _first_adam_step(self, weights: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
+        """What a new Adam would do: its bias correction cancels both moments' decay."""
+        decayed = torch._foreach_add(gradients, weights, alpha=self.hparams["weight_decay"])
+        sizes = torch._foreach_abs(decayed)
+        torch._foreach_add_(sizes, _ADAM_EPSILON)
+        torch._foreach_addcdiv_(weights, decayed, sizes, value=-self.hparams["lr"])

@@ -1,0 +1,14 @@
+"""Li et al., Domain Generalization with Adversarial Feature Learning, CVPR 2018."""
+
+from __future__ import annotations
+
+from oodbench.algorithms import penalties
+from oodbench.algorithms.base import ALGORITHMS
+from oodbench.algorithms.coral import CORAL
+from oodbench.deferred import torch
+
+
+@ALGORITHMS.register
+class MMD(CORAL):
+    def distance(self, features: torch.Tensor, groups: torch.Tensor, n_groups: int) -> torch.Tensor:
+        return penalties.mmd(features, groups, n_groups)
