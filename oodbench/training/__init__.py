@@ -1,0 +1,1 @@
+"""Training one classifier. Only `spec` may be imported without torch."""

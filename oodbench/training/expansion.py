@@ -1,0 +1,35 @@
+"""Each feature's variation on the training domains beside its variation on all of them.
+
+This reads the test domain's held-out split, so it is stored where no selection rule looks.
+"""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from oodbench import layout
+from oodbench.datasets.trial import TrialData
+from oodbench.files import whole
+from oodbench.records import Run
+from oodbench.training.evaluation import measure_domains, pooled, score
+from oodbench.training.models import Classifier
+from oodbench.variation import sup_variation
+
+
+def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
+    """At the run's last checkpoint, with the bandwidth of the training domains for both figures."""
+    algorithm = Classifier(layout.checkpoint(run.folder, run.checkpoints[-1]["step"])).algorithm
+    limit, distance = run.protocol.max_validation_images, run.protocol.variation_distance
+    envs = [*run.slot.train_envs, *run.slot.test_envs]
+    splits = [score(algorithm, data, env, data.split(env).outside[:limit], with_features=True) for env in envs]
+    training = splits[: len(run.slot.train_envs)]
+    available = measure_domains(training, distance)
+    measures = {
+        "variation_available": available.variation,
+        "variation_all": measure_domains(splits, distance, available.bandwidth).variation,
+        "informativeness": available.informativeness,
+        "sup_variation_lower_bound": torch.tensor([sup_variation(*pooled(training))]),
+    }
+    with whole(folder / layout.EXPANSION) as scratch:
+        save_file({name: values.cpu().clone() for name, values in measures.items()}, scratch, {"run_id": run.id})

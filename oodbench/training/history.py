@@ -1,0 +1,94 @@
+"""A run's records, per-feature measures and checkpoints on disk."""
+
+import importlib.metadata
+import json
+import math
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+import oodbench
+from oodbench import layout
+from oodbench.algorithms import Algorithm
+from oodbench.files import whole, write_text
+from oodbench.selection.scores import selectable_steps
+from oodbench.training.models import Blueprint, save_model
+from oodbench.training.spec import TrainSpec
+
+
+class History:
+    def __init__(self, folder: Path, run_id: str, spec: TrainSpec, blueprint: Blueprint, algorithm: Algorithm) -> None:
+        self._folder, self._spec, self._blueprint, self._algorithm = folder, spec, blueprint, algorithm
+        self._header = _header(run_id, spec, blueprint, algorithm)
+        self.records: list[dict[str, Any]] = []
+        self._per_feature: dict[str, Tensor] = {}
+        self._needed_on_resume: set[int] = set()
+
+    def add(self, record: dict[str, Any], per_feature: Tensor | None) -> None:
+        self.records.append(record)
+        if per_feature is not None:
+            self._per_feature[str(record["step"])] = per_feature
+        if record["step"] in self._wanted():
+            save_model(layout.checkpoint(self._folder, record["step"]), self._blueprint, self._algorithm)
+        self.write()
+
+    def write(self) -> None:
+        if self._per_feature:
+            with whole(self._folder / layout.FEATURES) as scratch:
+                save_file(self._per_feature, scratch)
+        lines = [json.dumps({**_finite(record), **self._header}) + "\n" for record in self.records]
+        write_text(self._folder / layout.RESULTS, "".join(lines))
+        self.prune(self._needed_on_resume)
+
+    def prune(self, spare: set[int]) -> None:
+        kept = {layout.checkpoint(self._folder, step) for step in self._wanted() | spare}
+        for path in set(self._folder.glob("step*.safetensors")) - kept:
+            path.unlink()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"records": self.records, "per_feature": self._per_feature}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.records, self._per_feature = state["records"], state["per_feature"]
+        self.mark_snapshot()
+
+    def mark_snapshot(self) -> None:
+        """A GPU may not repeat the steps after a snapshot exactly, so what it could select must stay."""
+        self._needed_on_resume = self._wanted()
+
+    def _wanted(self) -> set[int]:
+        if self._spec.keep == "selectable":
+            return selectable_steps(self.records, self._spec.train_envs)
+        return {record["step"] for record in self.records if self._spec.keep == "all"}
+
+
+def _finite(record: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
+    }
+
+
+def _header(run_id: str, spec: TrainSpec, blueprint: Blueprint, algorithm: Algorithm) -> dict[str, Any]:
+    hardware = blueprint.hardware()
+    run_keys = {"algorithm", "hparams_seed", "trial_seed", "seed", "train_envs", "test_envs", "auxiliary"}
+    protocol_keys = {"dataset", "steps", "checkpoint_freq", "holdout_fraction"}
+    packages = {name: importlib.metadata.version(name) for name in ("torch", "timm", "numpy", "pillow")}
+    return {
+        "format_version": layout.FORMAT_VERSION,
+        "run_id": run_id,
+        "args": {**spec.model_dump(include=run_keys), **spec.protocol.model_dump(include=protocol_keys)},
+        "hparams": spec.hparams,
+        "protocol": spec.protocol.model_dump(),
+        "environment": {
+            "initial_weights": algorithm.featurizer.weights_identity(),
+            "precision": hardware.precision,
+            "device": torch.cuda.get_device_name() if hardware.device.type == "cuda" else "cpu",
+            "threads": torch.get_num_threads(),
+            "versions": {"oodbench": oodbench.__version__, "python": platform.python_version(), **packages},
+        },
+    }

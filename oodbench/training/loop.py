@@ -1,0 +1,139 @@
+"""The one training loop."""
+
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oodbench import layout, progress
+from oodbench.datasets.trial import TrialData
+from oodbench.files import write_text
+from oodbench.snapshots import Snapshots, seed_everything
+from oodbench.training.batches import TrainingBatches
+from oodbench.training.evaluation import Diverged, evaluate, validate
+from oodbench.training.history import History
+from oodbench.training.models import Blueprint
+from oodbench.training.spec import SWAD_SUFFIX, TrainSpec
+from oodbench.training.swad import Swad, refresh_batch_norm
+
+_BATCH_NORM_BATCHES = 100
+log = logging.getLogger(__name__)
+
+
+def train(spec: TrainSpec, data: TrialData, folder: Path, run_id: str, snapshots: Snapshots) -> None:
+    """Train to the end, from the last snapshot if there is one. A run that diverges keeps its earlier records."""
+    trainer = _Trainer(spec, data, folder, run_id)
+    (folder / layout.DIVERGED).unlink(missing_ok=True)
+    if state := snapshots.load():
+        trainer.load_state_dict(state)
+    try:
+        trainer.run(snapshots)
+    except Diverged as error:
+        message = f"diverged by step {trainer.algorithm.step - 1}: {error}"
+        log.warning("The run %s", message)
+        trainer.history.write()
+        write_text(folder / layout.DIVERGED, message + "\n")
+    trainer.history.prune(spare=set())
+
+
+class _Means:
+    """Running means of logged values, summed on the device so that no step waits for it."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, tuple[Tensor, int]] = {}
+
+    def add(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            total, count = self.sums.get(name, (0, 0))
+            self.sums[name] = (value + total, count + 1)
+
+    def take(self) -> dict[str, float]:
+        sums, self.sums = self.sums, {}
+        if broken := [name for name, (total, _) in sums.items() if not total.isfinite()]:
+            raise Diverged(f"its {broken[0]} is not finite")
+        return {name: total.item() / count for name, (total, count) in sums.items()}
+
+
+class _Trainer:
+    def __init__(self, spec: TrainSpec, data: TrialData, folder: Path, run_id: str) -> None:
+        self.spec, self.data = spec, data
+        assert spec.protocol.steps and spec.protocol.checkpoint_freq
+        self.steps, self.checkpoint_freq = spec.protocol.steps, spec.protocol.checkpoint_freq
+        dataset = data.dataset
+        blueprint = Blueprint(
+            algorithm=spec.algorithm,
+            hparams=spec.hparams,
+            classes=data.contents.classes,
+            n_domains=len(spec.train_envs),
+            channels=dataset.channels,
+            image_size=dataset.image_size,
+            precision=spec.protocol.precision,
+        )
+        seed_everything(spec.seed, "initialisation")
+        self.algorithm = blueprint.build()
+        self.batches = TrainingBatches(data, spec.train_envs, spec.hparams, spec.seed, self.algorithm.task.device)
+        self.history = History(folder, run_id, spec, blueprint, self.algorithm)
+        self.means = _Means()
+        self.swad = None
+        if spec.algorithm.endswith(SWAD_SUFFIX):
+            self.swad = Swad([parameter.detach() for parameter in self.algorithm.modules().parameters()], spec.hparams)
+
+    def run(self, snapshots: Snapshots) -> None:
+        first = self.algorithm.step
+        self.algorithm.modules().train()
+        batches = self.batches.over(range(first, self.steps))
+        started = time.perf_counter()
+        for step in progress.count(self.spec.algorithm, self.steps, first):
+            seed_everything(self.spec.seed, step)
+            logs = self.algorithm.update(next(batches))
+            self.means.add({**logs, "step_time": torch.tensor(time.perf_counter() - started)})
+            if self.swad:
+                self.swad.add_step(step)
+            if step % self.checkpoint_freq == 0 or step == self.steps - 1:
+                self._checkpoint(step)
+                self.algorithm.modules().train()
+            if step == self.steps - 1 or (self.swad and self.swad.state["over"]):
+                break
+            if snapshots.offer(self.state_dict):
+                self.history.mark_snapshot()
+            started = time.perf_counter()
+        if self.swad:
+            first_averaged, last_averaged = self.swad.adopt_average()
+            refresh_batch_norm(self.algorithm, self.batches.over(range(_BATCH_NORM_BATCHES)))
+            self._record(self.steps - 1, swad_first_step=first_averaged, swad_last_step=last_averaged)
+
+    def _checkpoint(self, step: int) -> None:
+        if self.swad:
+            losses = [split.loss for split in validate(self.algorithm, self.data, self.spec)]
+            self.swad.end_segment(sum(losses) / len(losses))
+        elif step >= self.spec.protocol.first_checkpoint or step == self.steps - 1:
+            self._record(step)
+
+    def _record(self, step: int, **extras: int) -> None:
+        logged = self.means.take()
+        figures, per_feature = evaluate(self.algorithm, self.data, self.spec)
+        smallest = min(len(self.data.split(env).inside) for env in self.spec.train_envs)
+        epoch = step * self.spec.hparams["batch_size"] / smallest
+        record = {**logged, **figures, **extras, "step": step, "epoch": epoch}
+        self.history.add(record, per_feature)
+        shown = {key: value for key, value in record.items() if isinstance(value, float) and key != "variation_delta"}
+        log.info("step %d  %s", step, "  ".join(f"{key} {value:.4g}" for key, value in shown.items()))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.algorithm.step,
+            "algorithm": self.algorithm.state_dict(),
+            "history": self.history.state_dict(),
+            "means": self.means.sums,
+            "swad": self.swad and self.swad.state,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.algorithm.load_state_dict(state["algorithm"])
+        self.history.load_state_dict(state["history"])
+        self.means.sums = state["means"]
+        if self.swad:
+            self.swad.restore(state["swad"])

@@ -1,0 +1,71 @@
+"""Building an algorithm, and saving it with all that is needed to load it again."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from oodbench import layout
+from oodbench.algorithms import Algorithm, Task
+from oodbench.errors import UserError
+from oodbench.hardware import Hardware, choose_hardware
+from oodbench.hparams import Hparams
+from oodbench.networks.featurizer import Featurizer
+from oodbench.tensor_files import load_tree, save_tree
+from oodbench.training.evaluation import EVALUATION_BATCH
+from oodbench.training.spec import algorithm_class
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    algorithm: str
+    hparams: Hparams
+    classes: Sequence[str]
+    n_domains: int
+    channels: int
+    image_size: int
+    precision: str
+
+    def hardware(self) -> Hardware:
+        fragile = self.precision == "auto" and not algorithm_class(self.algorithm).tolerates_bf16
+        return choose_hardware("fp32" if fragile else self.precision)
+
+    def build(self) -> Algorithm:
+        hardware = self.hardware()
+
+        def make_featurizer(channels: int) -> Featurizer:
+            return Featurizer(self.hparams, channels, self.image_size, hardware.bf16)
+
+        task = Task(len(self.classes), self.n_domains, self.channels, make_featurizer, hardware.device, torch.float32)
+        return algorithm_class(self.algorithm)(task, self.hparams)
+
+
+def save_model(path: Path, blueprint: Blueprint, algorithm: Algorithm) -> None:
+    save_tree(
+        path, {"format_version": layout.FORMAT_VERSION, "blueprint": asdict(blueprint), "weights": algorithm.weights()}
+    )
+
+
+class Classifier:
+    """A saved checkpoint as a function from images in [0, 1] to logits."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise UserError(f"the checkpoint {path} was not kept; set keep_checkpoints = 'all' and launch again")
+        try:
+            saved = load_tree(path)
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}); delete its folder and launch again") from None
+        self.blueprint = Blueprint(**saved["blueprint"])
+        self.algorithm = replace(self.blueprint, hparams={**self.blueprint.hparams, "pretrained": False}).build()
+        self.algorithm.load_weights(saved["weights"])
+        self.algorithm.modules().eval()
+        self.device = self.algorithm.task.device
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        batches = images.to(self.device).split(EVALUATION_BATCH)
+        return torch.cat([self.algorithm.infer(batch)[1] for batch in batches])
