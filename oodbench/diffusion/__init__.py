@@ -1,0 +1,1 @@
+"""Denoisers, fitting and sampling. Only `settings` may be imported without torch."""

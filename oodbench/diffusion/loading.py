@@ -1,0 +1,26 @@
+"""Fitted denoisers from their folders."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from oodbench.diffusion.denoiser import Denoiser, for_inference
+from oodbench.diffusion.settings import DenoiserSettings
+from oodbench.hardware import Hardware
+
+
+def load_denoisers(settings: DenoiserSettings, models: Mapping[str, str], hardware: Hardware) -> dict[str, Denoiser]:
+    """`models` gives each source's folder or hub id."""
+    if settings.kind == "exact":
+        from oodbench.diffusion.exact import load_exact
+
+        return {name: load_exact(Path(model), hardware) for name, model in models.items()}
+    if settings.kind == "stable_diffusion":
+        from oodbench.diffusion.stable_diffusion import load_stable_diffusion
+
+        return load_stable_diffusion(settings, models, hardware)
+    from oodbench.diffusion.ddpm import load_ddpm
+
+    denoisers = {name: load_ddpm(model, hardware, settings.image_size) for name, model in models.items()}
+    for denoiser in denoisers.values():
+        for_inference(denoiser.unet, hardware)
+    return dict(denoisers)

@@ -1,0 +1,90 @@
+"""Moving an image toward a source distribution: add noise, then follow the denoiser's ODE back."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from oodbench import interruption
+from oodbench.diffusion.denoiser import Denoiser
+from oodbench.diffusion.settings import Sampler
+from oodbench.errors import UserError
+from oodbench.hashing import seed_hash
+
+
+@torch.no_grad()
+def invert(denoiser: Denoiser, clean: Tensor, noise: Tensor, start_time: float, sampler: Sampler) -> Tensor:
+    scheduler, timesteps = _schedule(denoiser, start_time, sampler)
+    alpha = scheduler.alphas_cumprod[timesteps[0]].item()
+    sample = alpha**0.5 * clean + (1 - alpha) ** 0.5 * noise
+    for timestep in timesteps:
+        output = denoiser.predict(sample, torch.full((len(sample),), timestep, device=sample.device))
+        sample = scheduler.step(output, timestep, sample).prev_sample
+    return sample
+
+
+def _schedule(denoiser: Denoiser, start_time: float, sampler: Sampler) -> tuple[Any, list[int]]:
+    from diffusers import DDIMScheduler, DPMSolverMultistepScheduler
+
+    if sampler.solver == "ddim":
+        scheduler = DDIMScheduler(**denoiser.schedule, clip_sample=False, timestep_spacing="trailing")
+        scheduler.set_timesteps(sampler.steps)
+        return scheduler, scheduler.timesteps[-sampler.calls(start_time) :].tolist()
+    scheduler = DPMSolverMultistepScheduler(**denoiser.schedule)
+    levels = max(1, round(start_time * len(scheduler.alphas_cumprod)))
+    steps = min(sampler.steps, levels)
+    timesteps = [round(levels * step / steps) - 1 for step in range(steps, 0, -1)]
+    scheduler.set_timesteps(timesteps=timesteps)
+    return scheduler, timesteps
+
+
+def image_noise(pixels: Tensor, shape: torch.Size, start_time: float, seed: int) -> Tensor:
+    """Seeded by each image's own pixels, so it is the same in any batch, shard, device and source model."""
+    noise = torch.empty(len(pixels), *shape)
+    for image, row in zip(pixels.cpu(), noise, strict=True):
+        checksum = hashlib.sha256(image.contiguous().numpy().data).hexdigest()
+        row.normal_(generator=torch.Generator().manual_seed(seed_hash(checksum, float(start_time), seed)))
+    return noise
+
+
+def as_pixels(images: Tensor) -> Tensor:
+    return (images * 255).round_().clamp_(0, 255).to(torch.uint8)
+
+
+def resized(images: Tensor, size: tuple[int, ...]) -> Tensor:
+    return images if images.shape[2:] == size else F.interpolate(images, size, mode="bilinear", antialias=True)
+
+
+@dataclass(frozen=True)
+class Translator:
+    """A denoiser as a function from images in [0, 1] and a start time to images of the same size."""
+
+    denoiser: Denoiser
+    sampler: Sampler = field(default_factory=Sampler)
+    seed: int = 0
+    batch_size: int | None = None
+
+    def __call__(self, images: Tensor, start_time: float) -> Tensor:
+        return restored(self.transfer(images, start_time), images)
+
+    @torch.no_grad()
+    def transfer(self, images: Tensor, start_time: float) -> Tensor:
+        """Uint8 at the denoiser's size, as the cache stores it."""
+        denoiser, transferred = self.denoiser, []
+        for batch in images.split(self.batch_size or denoiser.batch_size):
+            interruption.check()
+            clean = denoiser.encode(resized(batch.to(denoiser.hardware.device), (denoiser.image_size,) * 2) * 2 - 1)
+            noise = image_noise(as_pixels(batch), clean.shape[1:], start_time, self.seed).to(clean.device)
+            result = denoiser.decode(invert(denoiser, clean, noise, start_time, self.sampler))
+            if not result.isfinite().all():
+                raise UserError("the denoiser gave values that are not finite")
+            transferred.append(as_pixels((result + 1) / 2).cpu())
+        return torch.cat(transferred)
+
+
+def restored(pixels: Tensor, like: Tensor) -> Tensor:
+    """Stored transfers in the size, range and place of the images that they came from."""
+    return resized(pixels.to(like.device).to(like.dtype) / 255, tuple(like.shape[2:]))

@@ -1,0 +1,137 @@
+"""Stable Diffusion 1.x with the empty prompt and no guidance. Only the U-Net, or a LoRA of it, is trained."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
+from torch import Tensor
+
+from oodbench import interruption
+from oodbench.diffusion.denoiser import Denoiser, PixelSource, TrainableDenoiser, for_inference, signed
+from oodbench.diffusion.settings import StableDiffusionSettings
+from oodbench.hardware import Hardware
+from oodbench.tensor_files import load_tree, save_tree
+
+_LORA_FILE = "pytorch_lora_weights.safetensors"
+_LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
+
+
+@dataclass(frozen=True)
+class _Base:
+    """The parts that are never trained."""
+
+    vae: Any
+    empty_prompt: Tensor
+    schedule: Mapping[str, Any]
+
+    @classmethod
+    def load(cls, model: str, hardware: Hardware) -> "_Base":
+        from transformers import CLIPTextModel, CLIPTokenizer
+
+        tokenizer = CLIPTokenizer.from_pretrained(model, subfolder="tokenizer")
+        tokens = tokenizer("", padding="max_length", max_length=tokenizer.model_max_length, return_tensors="pt")
+        encoder = CLIPTextModel.from_pretrained(model, subfolder="text_encoder", use_safetensors=True)
+        with torch.no_grad():
+            empty_prompt = encoder(tokens.input_ids)[0].to(hardware.device, torch.float32)
+        vae = for_inference(AutoencoderKL.from_pretrained(model, subfolder="vae", use_safetensors=True), hardware)
+        return cls(vae, empty_prompt, DDPMScheduler.from_pretrained(model, subfolder="scheduler").config)
+
+
+class StableDiffusion(TrainableDenoiser):
+    def __init__(self, base: _Base, unet: Any, image_size: int, hardware: Hardware, adapter: str | None = None) -> None:
+        super().__init__(base.schedule, image_size, hardware)
+        self._base, self.unet, self._adapter = base, unet, adapter
+
+    def _posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Its mean and standard deviation, in the U-Net's units."""
+        vae = self._base.vae
+        posterior = vae.encode(images.to(vae.dtype, memory_format=torch.channels_last)).latent_dist
+        return posterior.mean.float() * vae.config.scaling_factor, posterior.std.float() * vae.config.scaling_factor
+
+    def encode(self, images: Tensor) -> Tensor:
+        return self._posterior(images)[0]
+
+    def decode(self, latents: Tensor) -> Tensor:
+        vae = self._base.vae
+        return vae.decode((latents / vae.config.scaling_factor).to(vae.dtype)).sample.float()
+
+    def predict(self, noisy: Tensor, timesteps: Tensor) -> Tensor:
+        if self._adapter and self.unet.active_adapters() != [self._adapter]:
+            self.unet.set_adapter(self._adapter)
+        prompt = self._base.empty_prompt.expand(len(noisy), -1, -1)
+        with self.hardware.autocast():
+            return self.unet(noisy.contiguous(memory_format=torch.channels_last), timesteps, prompt).sample.float()
+
+    def clean_samples(self, pixels: PixelSource, count: int, folder: Path) -> Callable[[np.ndarray], Tensor]:
+        """Each image is encoded once, and its posterior is sampled afresh at every use."""
+        path, device = folder / "latents.safetensors", self.hardware.device
+        if not path.exists():
+            parts = []
+            for numbers in np.split(np.arange(count), range(self.batch_size, count, self.batch_size)):
+                interruption.check()
+                parts.append(torch.stack(self._posterior(signed(pixels(numbers).to(device)))).cpu())
+            save_tree(path, {"posterior": torch.cat(parts, dim=1)})
+        posterior = load_tree(path)["posterior"]
+
+        def sample(numbers: np.ndarray) -> Tensor:
+            mean, std = posterior[:, numbers].to(device, non_blocking=True)
+            return mean + std * torch.randn_like(std)
+
+        return sample
+
+    def save(self, folder: Path) -> None:
+        unet = self.unet.to(memory_format=torch.contiguous_format)
+        if not self._adapter:
+            unet.save_pretrained(folder / "unet")
+            return
+        from diffusers.loaders import StableDiffusionLoraLoaderMixin
+        from peft.utils import get_peft_model_state_dict
+
+        StableDiffusionLoraLoaderMixin.save_lora_weights(
+            folder, get_peft_model_state_dict(unet, adapter_name=self._adapter)
+        )
+
+
+def _load_unet(model: str) -> Any:
+    return UNet2DConditionModel.from_pretrained(model, subfolder="unet", use_safetensors=True)
+
+
+def new_stable_diffusion(settings: StableDiffusionSettings, hardware: Hardware) -> StableDiffusion:
+    unet, adapter = _load_unet(settings.pretrained), None
+    if settings.lora_rank:
+        from peft import LoraConfig
+
+        adapter = "source"
+        config = LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_rank, target_modules=_LORA_TARGETS)
+        unet.requires_grad_(False).add_adapter(config, adapter)
+    unet.to(hardware.device, memory_format=torch.channels_last)
+    return StableDiffusion(_Base.load(settings.pretrained, hardware), unet, settings.image_size, hardware, adapter)
+
+
+def load_stable_diffusion(
+    settings: StableDiffusionSettings, models: Mapping[str, str], hardware: Hardware
+) -> dict[str, Denoiser]:
+    """Each model is a LoRA, a fine-tuned `unet/`, or a whole pipeline. All LoRAs share one U-Net."""
+    bases: dict[str, _Base] = {}
+    shared_unet = None
+    denoisers: dict[str, Denoiser] = {}
+    for number, (name, model) in enumerate(models.items()):
+        is_lora = Path(model, _LORA_FILE).exists()
+        is_pipeline = Path(model, "vae").is_dir() or not Path(model).is_dir()
+        base = model if is_pipeline and not is_lora else settings.pretrained
+        if base not in bases:
+            bases[base] = _Base.load(base, hardware)
+        adapter = f"source{number}" if is_lora else None
+        if is_lora:
+            unet = shared_unet = shared_unet or _load_unet(settings.pretrained)
+            unet.load_lora_adapter(model, prefix="unet", weight_name=_LORA_FILE, adapter_name=adapter)
+        else:
+            unet = _load_unet(model)
+        denoisers[name] = StableDiffusion(
+            bases[base], for_inference(unet, hardware), settings.image_size, hardware, adapter
+        )
+    return denoisers

@@ -1,0 +1,49 @@
+"""Algorithm 1 of the paper, for a batch of images."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oodbench.dsi.confidence import CONFIDENCES
+from oodbench.dsi.settings import ORIGINAL, Cascade
+
+TransferredLogits = Callable[[float, int, Tensor], Tensor]
+"""A start time, a source model's number and rows of the batch, to those transfers' logits."""
+
+
+class Outcome(NamedTuple):
+    logits: Tensor
+    confidences: Tensor
+    levels: Tensor
+    """How far each image went: 0 for no transfer, else the number of its last start time."""
+
+
+def cascade(original: Tensor, transferred: TransferredLogits, setting: Cascade, sources: Sequence[str]) -> Outcome:
+    score, members = CONFIDENCES[setting.confidence], setting.source_indices(sources)
+    # In float64, because a classifier's confidence often rounds to 1 in float32.
+    logits, confidences = original.clone(), score(original[:, None].double())
+    levels = torch.zeros(len(original), dtype=torch.long)
+    rows = (confidences <= setting.threshold).nonzero()[:, 0]
+    for level in levels_visited(setting, sources):
+        if not len(rows):
+            break
+        ensemble = [transferred(setting.start_times[level - 1], source, rows) for source in members]
+        stacked = torch.stack([original[rows], *ensemble] if ORIGINAL in setting.members else ensemble, dim=1)
+        new_confidences = score(stacked.double())
+        confident = new_confidences > setting.threshold
+        accepted = confident | (setting.fallback == "last")
+        logits[rows[accepted]] = stacked.mean(dim=1)[accepted]
+        confidences[rows[accepted]] = new_confidences[accepted]
+        levels[rows] = level
+        rows = rows[~confident]
+    return Outcome(logits, confidences, levels)
+
+
+def levels_visited(setting: Cascade, sources: Sequence[str]) -> list[int]:
+    """By an image that never gets confident. At k = 1 none can, so only the last level matters."""
+    if setting.threshold == 0 or not setting.source_indices(sources):
+        return []
+    levels = list(range(1, len(setting.start_times) + 1))
+    return levels[-1:] if setting.threshold == 1 else levels

@@ -1,0 +1,42 @@
+"""One classifier's logits for a block of images and their transfers, as DSI jobs store them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from oodbench.errors import UserError
+from oodbench.tensor_files import load_tree, save_tree
+
+BLOCK_SIZE = 256
+"""A multiple of the evaluation batch, so that the untouched images are batched as they were in training."""
+
+
+@dataclass
+class LogitBlock:
+    part_size: int
+    """The images in all blocks of this part together."""
+    indices: Tensor
+    """Each image's number in its domain."""
+    labels: Tensor
+    original: Tensor
+    transferred: dict[float, Tensor] = field(default_factory=dict)
+    """By start time: [image, source, class], NaN where no setting needed the transfer."""
+
+    def stored(self, start_time: float, source: int, rows: Tensor) -> Tensor:
+        if start_time in self.transferred and not (logits := self.transferred[start_time][rows, source]).isnan().any():
+            return logits
+        raise UserError(
+            f"this setting needs transfers at {start_time} that were not made; launch with exhaustive = true"
+        )
+
+    def save(self, path: Path) -> None:
+        save_tree(path, vars(self))
+
+    @classmethod
+    def load(cls, path: Path) -> "LogitBlock":
+        return cls(**load_tree(path))
+
+
+def model_folder(job_folder: Path, run_id: str, step: int) -> Path:
+    return job_folder / f"{run_id}-step{step}"

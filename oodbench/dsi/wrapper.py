@@ -1,0 +1,111 @@
+"""DSI around any classifier and any translators."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from oodbench.dsi.cascade import cascade
+from oodbench.dsi.settings import Cascade
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Translate = Callable[[Tensor, float], Tensor]
+
+
+class Prediction(NamedTuple):
+    labels: Tensor
+    confidences: Tensor
+    logits: Tensor
+    levels: Tensor
+    """0 where the image was not transferred, else the number of the last start time that was tried."""
+    transferred: dict[str, Tensor]
+    """By source: each image's last transfer, or the image itself at level 0."""
+
+
+class DSI:
+    """`classifier` maps a batch to logits. A translator maps a batch and a start time to a like batch.
+
+    Oodbench's own translators and `predict_folder` use [n, channels, side, side] in [0, 1], so any
+    normalisation belongs inside the classifier. The keywords are those of `Cascade`.
+    """
+
+    def __init__(
+        self,
+        classifier: Callable[[Tensor], Tensor],
+        translators: Mapping[str, Translate] | Sequence[Translate] = (),
+        *,
+        classes: Sequence[str] | None = None,
+        image_size: int = 224,
+        **setting: Any,
+    ) -> None:
+        self.classifier, self.classes, self.image_size = classifier, classes, image_size
+        if not isinstance(translators, Mapping):
+            translators = {f"source{number}": translator for number, translator in enumerate(translators)}
+        self.translators = dict(translators)
+        self.setting = Cascade.parse({key: list(v) if isinstance(v, tuple) else v for key, v in setting.items()})
+        self.setting.check_members(list(self.translators))
+
+    @classmethod
+    def from_sweep(
+        cls,
+        input_dir: str | Path,
+        *,
+        dsi: str | None = None,
+        selection: str = "validation",
+        dataset: str | None = None,
+        algorithm: str | None = None,
+        test_domain: int | str | None = None,
+        train_domain: int | str | None = None,
+        trial_seed: int = 0,
+    ) -> "DSI":
+        """The model behind one cell of a sweep's table; with `dsi`, also that variant's denoisers and setting."""
+        from oodbench.dsi.selected import Query, load_selected
+
+        query = Query(dataset, algorithm, test_domain, train_domain, trial_seed)
+        classifier, translators, setting = load_selected(Path(input_dir), query, selection, dsi)
+        blueprint = classifier.blueprint
+        return cls(classifier, translators, classes=blueprint.classes, image_size=blueprint.image_size, **setting)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Prediction:
+        names = list(self.translators)
+        latest = {names[source]: images.clone() for source in self.setting.source_indices(names)}
+
+        def transferred(start_time: float, source: int, rows: Tensor) -> Tensor:
+            moved = self.translators[names[source]](images[rows], start_time)
+            latest[names[source]][rows] = moved.to(images)
+            return self._classify(moved)
+
+        with _evaluating(self.classifier):
+            outcome = cascade(self._classify(images), transferred, self.setting, names)
+        return Prediction(outcome.logits.argmax(dim=1), outcome.confidences, outcome.logits, outcome.levels, latest)
+
+    def predict_folder(self, images: str | Path, transfers_dir: str | Path | None = None) -> "pd.DataFrame":
+        """Path, label, confidence and level of every picture below a folder; optionally saves the transfers."""
+        from oodbench.dsi.pictures import predict_pictures
+
+        return predict_pictures(self, Path(images), Path(transfers_dir) if transfers_dir else None)
+
+    def _classify(self, images: Tensor) -> Tensor:
+        weight = next(self.classifier.parameters(), None) if isinstance(self.classifier, nn.Module) else None
+        return self.classifier(images if weight is None else images.to(weight.device)).cpu()
+
+
+@contextmanager
+def _evaluating(classifier: Any) -> Iterator[None]:
+    """A module left in training mode would drop features and update its BatchNorm on test images."""
+    training = (
+        [module for module in classifier.modules() if module.training] if isinstance(classifier, nn.Module) else []
+    )
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
