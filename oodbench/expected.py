@@ -1,0 +1,78 @@
+"""What a sweep set out to produce, so that tables can say what is missing and leave out what was replaced."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from oodbench import layout
+from oodbench.files import write_text
+from oodbench.records import Damaged, Slot, check_version
+
+
+class Entry(NamedTuple):
+    """One training run, or one DSI result."""
+
+    slot: Slot
+    hparams_seed: int | None = None
+    auxiliary: bool = False
+    code: str | None = None
+    variant: str | None = None
+    target: int | None = None
+    rules: tuple[str, ...] = ()
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        return self.slot, self.hparams_seed, self.auxiliary, self.variant, self.target
+
+
+@dataclass
+class Expected:
+    entries: dict[str, Entry] = field(default_factory=dict)
+    """By job key."""
+    protocols: dict[str, dict[str, Any]] = field(default_factory=dict)
+    superseded: list[str] = field(default_factory=list)
+    """Jobs whose place a later launch filled differently."""
+    selection: list[str] | None = None
+    rule_settings: dict[str, Any] = field(default_factory=dict)
+
+    def save(self, root: Path) -> None:
+        write_text(root / layout.EXPECTED, to_json({"format_version": layout.FORMAT_VERSION, **vars(self)}).decode())
+
+    @classmethod
+    def load(cls, root: Path) -> "Expected":
+        path = root / layout.EXPECTED
+        if not path.exists():
+            return cls()
+        try:
+            saved = from_json(path.read_bytes())
+        except ValueError:
+            raise Damaged(f"{path} is damaged; delete it and launch the sweep again") from None
+        check_version(saved, path)
+        entries = {
+            key: Entry._make([as_slot(slot), *middle, tuple(rules)])
+            for key, (slot, *middle, rules) in saved["entries"].items()
+        }
+        return cls(entries, saved["protocols"], saved["superseded"], saved["selection"], saved["rule_settings"])
+
+    def inherit(self, earlier: "Expected", root: Path) -> None:
+        """Keep what earlier launches in the folder finished, unless this one redoes it differently."""
+        places = {entry.place for entry in self.entries.values()}
+        code = {entry.slot.algorithm: entry.code for entry in self.entries.values() if entry.variant is None}
+        superseded = set(earlier.superseded)
+        for key, entry in earlier.entries.items():
+            if key in self.entries:
+                continue
+            edited = entry.variant is None and code.get(entry.slot.algorithm, entry.code) != entry.code
+            if entry.place in places or edited:
+                superseded.add(key)
+            elif (root / key / layout.DONE).exists():
+                self.entries[key] = entry
+                self.protocols[entry.slot.protocol] = earlier.protocols[entry.slot.protocol]
+        self.superseded = sorted(superseded - set(self.entries))
+
+
+def as_slot(values: list[Any]) -> Slot:
+    protocol, algorithm, train_envs, test_envs, trial_seed = values
+    return Slot(protocol, algorithm, tuple(train_envs), tuple(test_envs), trial_seed)

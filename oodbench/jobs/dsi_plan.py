@@ -1,0 +1,153 @@
+"""The diffusion, select, transfer and dsi jobs that follow one algorithm's runs."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from oodbench.diffusion.settings import MAX_EXACT_BYTES
+from oodbench.dsi.settings import ORIGINAL, SOURCES, Cascade, Variant
+from oodbench.errors import UserError, unknown
+from oodbench.hashing import digest, file_checksum, seed_hash
+from oodbench.jobs.dataset_plan import DatasetPlan, Holdout
+from oodbench.jobs.graph import Job
+from oodbench.selection.rules import tuning_part
+
+POOLED = "pooled"
+
+
+def dsi_jobs(plan: DatasetPlan, holdout: Holdout, target: int, runs: Sequence[Job], prepare: Job) -> Iterator[Job]:
+    """`runs` are the candidates for one algorithm, protocol, target and trial. Shared jobs repeat."""
+    sweep, first = plan.sweep, runs[0].spec
+    data = runs[0].data
+    where = f"{plan.describe(holdout)}, trial {first['trial_seed']}"
+    if sweep.split == "single_source":
+        where += f", to {plan.names[target]}"
+    spec: dict[str, Any] = {
+        "target": target,
+        "rules": sorted(sweep.rules),
+        "settings": sweep.variation.model_dump(include={"delta", "r0"}),
+    }
+    needs = [run.key for run in runs]
+    select = Job("select", digest("select", spec, sorted(needs)), f"{first['algorithm']} on {where}", spec, data, needs)
+    yield select
+
+    for name, variant in sweep.dsi.items():
+        fits = {
+            source: _diffusion_job(plan, variant, source, envs, prepare, data)
+            for source, envs in _groups(plan, variant, holdout).items()
+        }
+        supplied = {source: _absolute(variant.models[source]) for source in fits if source in variant.models}
+        needs = [select.key, *(job.key for source, job in fits.items() if source not in supplied)]
+        yield from (job for job in fits.values() if job.key in needs)
+        tuned = len(variant.settings(list(fits))) > 1
+        identity = {
+            "target": target,
+            "train_envs": holdout.train_envs,
+            "selection": select.key,
+            "tuning_parts": sorted({tuning_part(rule) for rule in sweep.rules if tuned}),
+            "sources": [
+                [source, digest(_model_identity(supplied[source]), job.id) if source in supplied else job.id]
+                for source, job in fits.items()
+            ],
+        }
+        variant_id = digest(variant.model_dump(exclude={"denoiser", "models", "groups", "shards"}))
+        located = {**variant.model_dump(exclude_unset=True), "denoiser": _denoiser(variant), "models": supplied}
+        spec = {**identity, "variant": located, "algorithm": first["algorithm"], "protocol": first["protocol"]}
+        label = f"{first['algorithm']} with {name} on {where}"
+        shards = []
+        for shard in range(variant.shards):
+            share = {"shard": shard, "n_shards": variant.shards}
+            suffix = f", shard {shard}" * (variant.shards > 1)
+            shards.append(
+                Job(
+                    "transfer",
+                    digest("transfer", identity, variant_id, share),
+                    label + suffix,
+                    spec | share,
+                    data,
+                    needs,
+                )
+            )
+        yield from shards
+        keys = [shard.key for shard in shards]
+        spec |= {
+            "classes": list(plan.contents(first["trial_seed"]).classes),
+            "name": name,
+            "rules": sweep.rules,
+            "trial_seed": first["trial_seed"],
+            "test_envs": holdout.test_envs,
+        }
+        yield Job("dsi", digest("dsi", name, keys), label, spec, data, keys)
+
+
+def _groups(plan: DatasetPlan, variant: Variant, holdout: Holdout) -> dict[str, list[int]]:
+    """The training domains of each source model, by the model's name. Ungrouped domains stand alone."""
+    if variant.groups == POOLED:
+        groups, valid = {POOLED: holdout.train_envs}, {POOLED}
+    else:
+        stated = [] if isinstance(variant.groups, str) else [plan.indices(list(group)) for group in variant.groups]
+        grouped = [env for group in stated for env in group]
+        if len(grouped) != len(set(grouped)):
+            raise UserError("a domain is in two of DSI's groups")
+        every = sorted([*stated, *([env] for env in range(len(plan.names)) if env not in grouped)])
+        names = ["+".join(plan.names[env] for env in group) for group in every]
+        present = ([env for env in group if env in holdout.train_envs] for group in every)
+        groups, valid = {name: envs for name, envs in zip(names, present, strict=True) if envs}, set(names)
+        if reserved := valid & {ORIGINAL, SOURCES}:
+            raise UserError(f"DSI uses the name {min(reserved)!r} itself; rename that domain, or group it")
+    for source in variant.models:
+        if source not in valid:
+            raise unknown("source model", source, valid)
+    for members in [variant.members, *variant.choose.members]:
+        Cascade(members=members).check_members(list(valid))
+    return groups
+
+
+def _diffusion_job(
+    plan: DatasetPlan, variant: Variant, source: str, envs: list[int], prepare: Job, data: dict[str, Any]
+) -> Job:
+    """It depends on its own domains' in-splits, and on no target or algorithm."""
+    dataset, denoiser, trial_seed = plan.dataset, variant.denoiser, data["trial_seed"]
+    domains = [domain for env, domain in enumerate(plan.contents(trial_seed).domains) if env in envs]
+    if denoiser.kind == "stable_diffusion" and dataset.channels != 3:
+        raise UserError(f"Stable Diffusion needs RGB images, which {dataset.name}'s are not")
+    stored = sum(map(len, domains)) * (denoiser.image_size or dataset.image_size) ** 2 * dataset.channels
+    if denoiser.kind == "exact" and stored * (1 - plan.sweep.holdout_fraction) > MAX_EXACT_BYTES:
+        raise UserError(
+            f"the exact denoiser of {source} would hold over {MAX_EXACT_BYTES >> 30} GiB; lower its image_size"
+        )
+    settings = denoiser.model_dump(exclude={"gradient_checkpointing"})
+    if settings.get("pretrained"):
+        settings["pretrained"] = _model_identity(_absolute(settings["pretrained"]))
+    spec = {"envs": envs, "seed": seed_hash("diffusion", envs, trial_seed), "precision": plan.sweep.precision}
+    images = [dataset.name, [domain.fingerprint for domain in domains], dataset.image_size, data["holdout_fraction"]]
+    job_id = digest("diffusion", spec, settings, images)
+    label = f"{denoiser.kind} on {dataset.name} {source}, trial {trial_seed}"
+    return Job("diffusion", job_id, label, {**spec, "denoiser": _denoiser(variant)}, data, [prepare.key])
+
+
+def _denoiser(variant: Variant) -> dict[str, Any]:
+    settings = variant.denoiser.model_dump(exclude_unset=True)
+    return {**settings, "pretrained": _absolute(settings["pretrained"])} if settings.get("pretrained") else settings
+
+
+def _absolute(model: str) -> str:
+    """A folder's absolute path, or a hub id as it is."""
+    path = Path(model).expanduser()
+    if not path.is_dir() and (model.startswith((".", "/", "~")) or model.count("/") != 1):
+        raise UserError(f"the model {model} is neither a folder nor a hub id of the form owner/name")
+    return str(path.absolute()) if path.is_dir() else model
+
+
+def _model_identity(model: str) -> str:
+    """A folder counts by its contents, so that it can move."""
+    if not Path(model).is_dir():
+        return model
+    files = sorted(path for path in Path(model).rglob("*") if path.suffix in (".json", ".safetensors"))
+    return digest([(str(path.relative_to(model)), _checksum(path, path.stat().st_mtime_ns)) for path in files])
+
+
+@cache
+def _checksum(path: Path, _version: int) -> str:
+    return file_checksum(path)

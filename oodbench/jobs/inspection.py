@@ -1,0 +1,102 @@
+"""Looking at a launched sweep, stopping it, and clearing its unfinished jobs."""
+
+import os
+import shutil
+import signal
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import Timeout
+
+from oodbench import layout
+from oodbench.errors import UserError
+from oodbench.files import read_json
+from oodbench.jobs import store
+from oodbench.jobs.graph import STAGES, Plan
+from oodbench.jobs.slurm_queue import Ledger
+
+LAUNCHER_ADDRESS = layout.SWEEP / "launcher.json"
+_MAX_LISTED = 20
+_SECONDS_TO_STOP = 90
+
+
+def status(root: Path) -> str:
+    plan, ledger = Plan.load(root), Ledger(root)
+    return describe_states(root, plan, store.states(root, plan, ledger.scheduled()), ledger)
+
+
+def describe_states(root: Path, plan: Plan, found: Mapping[str, store.State], ledger: Ledger) -> str:
+    counts: dict[str, Counter[str]] = {stage: Counter() for stage in STAGES}
+    for job in plan.jobs:
+        counts[job.stage][found[job.key]] += 1
+    lines = [
+        f"{stage:<10} {', '.join(f'{count} {state}' for state, count in sorted(by_state.items()))}"
+        for stage, by_state in counts.items()
+        if by_state
+    ]
+    slurm_logs = ledger.logs() if "failed" in found.values() else {}
+    for wanted in ("failed", "diverged"):
+        jobs = [job for job in plan.jobs if found[job.key] == wanted]
+        for job in jobs[:_MAX_LISTED]:
+            folder = root / job.key
+            has_marker = wanted == "diverged" or (folder / layout.FAILED).exists()
+            log = folder / layout.LOG if has_marker else slurm_logs.get(job.key)
+            lines += [f"{wanted}: {job.stage} {job.label}", f"  {store.failure(folder)}", f"  log: {log}"]
+        if len(jobs) > _MAX_LISTED:
+            lines.append(f"... and {len(jobs) - _MAX_LISTED} more {wanted}")
+    if "partial" in found.values():
+        lines.append("Partial jobs went on without a failed run. Launching again retries it and redoes them.")
+    if ledger.relay in ledger.alive:
+        lines.append(f"SLURM job {ledger.relay} will submit the pending jobs.")
+    return "\n".join(lines)
+
+
+def cancel(root: Path) -> str:
+    Plan.load(root)
+    ledger = Ledger(root)
+    if not ledger.alive and store.is_held(store.launcher_lock(root)):
+        address = read_json(root / LAUNCHER_ADDRESS)
+        if address["host"] != socket.gethostname():
+            raise UserError(f"the launcher runs on {address['host']}; cancel it there")
+        os.kill(address["pid"], signal.SIGTERM)
+        stopped = "Stopped the launcher. "
+    else:
+        stopped = ""
+    # With the lock, no relay is halfway through submitting more.
+    with store.sole_launcher(root, _SECONDS_TO_STOP):
+        ledger = Ledger(root)
+        cancelled = list(ledger.alive)
+        ledger.cancel(cancelled)
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        while (still_alive := Ledger(root).alive) and time.monotonic() < deadline:
+            time.sleep(1)
+        if cancelled:
+            # Cancelled jobs count as pending, not as failed.
+            ledger.tasks = {
+                task: keys for task, keys in ledger.tasks.items() if task in still_alive or task not in cancelled
+            }
+            ledger.save()
+    if cancelled:
+        stopped += f"Cancelled {len(cancelled)} SLURM jobs. "
+    return f"{stopped}Launching again goes on from here." if stopped else "Nothing is running."
+
+
+def delete_incomplete(root: Path, confirm: Callable[[int], bool]) -> int:
+    """Delete the folders of this sweep's unfinished jobs that are not running or queued."""
+    plan = Plan.load(root)
+    with store.sole_launcher(root):
+        found = store.states(root, plan, Ledger(root).scheduled())
+        doomed = [root / key for key, state in found.items() if state not in (*store.FINISHED, *store.LIVE)]
+        doomed = [folder for folder in doomed if folder.exists()]
+        if not doomed or not confirm(len(doomed)):
+            return 0
+        deleted = 0
+        for folder in doomed:
+            with suppress(Timeout), store.job_lock(folder).acquire(blocking=False):
+                shutil.rmtree(folder)
+                deleted += 1
+        return deleted

@@ -1,0 +1,78 @@
+"""Launching a sweep: plan it, record what is expected, and hand what is missing to a launcher."""
+
+import logging
+import os
+import socket
+from pathlib import Path
+
+from oodbench.errors import UserError
+from oodbench.expected import Entry, Expected, as_slot
+from oodbench.files import write_json
+from oodbench.jobs import store
+from oodbench.jobs.graph import Plan
+from oodbench.jobs.inspection import LAUNCHER_ADDRESS, describe_states
+from oodbench.jobs.local import run_locally, worker_environments
+from oodbench.jobs.planning import plan_sweep
+from oodbench.jobs.slurm_queue import Ledger, site_settings
+from oodbench.jobs.sweep_file import Sweep
+from oodbench.records import parse_protocol
+
+log = logging.getLogger(__name__)
+
+
+def launch(sweep: Sweep) -> bool:
+    """Do whatever part of the sweep is not done. True if no job failed; on SLURM, once it is submitted."""
+    root, on_slurm = sweep.folder, sweep.command_launcher == "slurm"
+    plan = plan_sweep(sweep)
+    if sweep.command_launcher == "dummy":
+        print("\n".join(f"{job.stage} {job.label}" for job in plan.jobs if not store.finished_state(root / job.key)))
+        return True
+    environments = [] if on_slurm and site_settings() else worker_environments(sweep, plan)
+
+    with store.sole_launcher(root):
+        write_json(root / LAUNCHER_ADDRESS, {"host": socket.gethostname(), "pid": os.getpid()})
+        ledger = Ledger(root)
+        if ledger.alive and not on_slurm:
+            raise UserError(f"the sweep in {root} has jobs on SLURM; wait for them, or run 'cancel'")
+        _expected(sweep, plan, root).save(root)
+        plan.save(root)
+        found = store.states(root, plan, ledger.scheduled())
+        store.reopen(root, found)
+        if ledger.tasks or ledger.relay:
+            ledger.cancel([task for task in ledger.alive if task == ledger.relay])
+            ledger.forget(found)
+            ledger.save()
+        found |= {key: "pending" for key, state in found.items() if state == "partial"}
+        log.info("%d of %d jobs to do in %s", sum(s not in store.FINISHED for s in found.values()), len(found), root)
+        if on_slurm:
+            from oodbench.jobs.slurm import submit
+
+            if left := submit(root, plan, ledger):
+                log.info("%d jobs are over the submit limit. A relay job submits them as room opens.", left)
+        else:
+            run_locally(root, plan, found, environments)
+        found = store.states(root, plan, ledger.scheduled())
+    log.info("%s", describe_states(root, plan, found, ledger))
+    return on_slurm or all(state in ("done", "diverged") for state in found.values())
+
+
+def _expected(sweep: Sweep, plan: Plan, root: Path) -> Expected:
+    expected = Expected(
+        selection=sweep.selection and list(sweep.rules),
+        rule_settings=sweep.variation.model_dump(include={"delta", "r0"}),
+    )
+    for job in plan.jobs:
+        if job.stage not in ("train", "dsi"):
+            continue
+        spec = job.spec
+        key, _ = parse_protocol(spec["protocol"])
+        expected.protocols[key] = spec["protocol"]
+        slot = as_slot([key, *(spec[name] for name in ("algorithm", "train_envs", "test_envs", "trial_seed"))])
+        if job.stage == "train":
+            expected.entries[job.key] = Entry(slot, spec["hparams_seed"], spec["auxiliary"], spec["code"])
+        else:
+            expected.entries[job.key] = Entry(
+                slot, variant=spec["name"], target=spec["target"], rules=tuple(spec["rules"])
+            )
+    expected.inherit(Expected.load(root), root)
+    return expected

@@ -1,0 +1,32 @@
+"""Train one model. Running the command again resumes it."""
+
+import signal
+from collections.abc import Sequence
+
+from oodbench import cli, flags, interruption
+from oodbench.jobs import read_sweep
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.Parser(prog="python -m oodbench.train", description=__doc__)
+    add = parser.add_argument
+    add("--dataset", dest="datasets", nargs=1, required=True, help="a name, a domain/class/image folder or a CSV file")
+    add("--algorithm", dest="algorithms", nargs=1, help="default: ERM")
+    add("--output_dir", default="train_output", help="default: train_output")
+    add("--hparams_seed", type=int, default=0, help="0 gives the default hyperparameters")
+    add("--trial_seed", type=int, default=0, help="sets the splits")
+    add("--seed", type=int, default=0, help="sets everything else")
+    flags.add_run_flags(parser)
+    arguments = parser.parse(argv)
+    sweep = read_sweep(**flags.overrides(arguments))
+
+    from oodbench.jobs.single_run import train_one
+
+    interruption.stop_on(signal.SIGINT, signal.SIGTERM)
+    state = train_one(sweep, arguments.hparams_seed, arguments.trial_seed, arguments.seed)
+    print(f"The run in {sweep.folder} {'is done' if state == 'done' else 'diverged'}.")
+    return 0 if state == "done" else 1
+
+
+if __name__ == "__main__":
+    cli.run(main)
