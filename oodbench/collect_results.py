@@ -1,0 +1,48 @@
+"""Turn the records in a folder, oodbench's or DomainBed's, into tables and figures."""
+
+import gc
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from oodbench import cli
+from oodbench.errors import unknown
+from oodbench.files import write_text
+from oodbench.reports.report import FORMATS, Report
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.Parser(prog="python -m oodbench.collect_results", description=__doc__)
+    add = parser.add_argument
+    add("--input_dir", type=Path, required=True)
+    add("--format", default="text", metavar="|".join(FORMATS))
+    add("--latex", dest="format", action="store_const", const="latex", help="the same as --format latex")
+    add("--selection", nargs="+", metavar="RULE", help="validation, variation, leave_one_out, oracle")
+    add("--delta", type=float, help="the variation rule counts features this informative (default: the sweep's)")
+    add("--r0", type=float, help="the variation rule's weight (default: the sweep's, else estimated)")
+    add("--spread", choices=["stderr", "std"], default="stderr", help="what follows ± (the DSI paper gives std)")
+    add("--details", action="store_true", help="add confidence intervals, regrets and the winning settings")
+    add("--figures", type=Path, metavar="DIR", help="also save the figures there, as PNG and PDF")
+    add("--output", type=Path, metavar="FILE", help="default: standard output, or INPUT_DIR/report.html for html")
+    arguments = parser.parse(argv)
+    if arguments.format not in FORMATS:
+        raise unknown("format", arguments.format, FORMATS)
+
+    report = Report(arguments.input_dir, arguments.selection, arguments.delta, arguments.r0, arguments.spread)
+    text = report.render(arguments.format, arguments.details)
+    if arguments.format == "csv":
+        print(*report.collection.notes, sep="\n", end="\n" * bool(report.collection.notes), file=sys.stderr)
+    output = arguments.output or (arguments.input_dir / "report.html" if arguments.format == "html" else None)
+    if output:
+        write_text(output, text)
+        print(f"Wrote {output}", file=sys.stderr)
+    else:
+        print(text, end="", flush=True)
+    for path in report.save_figures(arguments.figures) if arguments.figures else ():
+        print(f"Wrote {path} and .pdf", file=sys.stderr)
+    return 0
+
+
+if __name__ == "__main__":
+    gc.disable()  # Records make no cycles, and scanning them again and again takes a third of the time.
+    cli.run(main)

@@ -1,0 +1,51 @@
+"""Classify your own pictures with a sweep's selected model, with or without DSI."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from oodbench import cli
+from oodbench.errors import UserError
+from oodbench.files import write_text
+from oodbench.plugins import load_plugins
+from oodbench.reports.escaping import csv_text
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.Parser(prog="python -m oodbench.predict", description=__doc__)
+    add = parser.add_argument
+    add("--input_dir", required=True, help="a sweep's or a run's folder")
+    add("--images", required=True, help="a picture, or a folder of them")
+    add(
+        "--output_dir",
+        type=Path,
+        help="for predictions.csv and the transferred images (default: CSV on standard output)",
+    )
+    add("--dsi", metavar="VARIANT", help="one of the sweep's DSI variants")
+    add("--selection", default="validation", help="the rule that picks the model (default: validation)")
+    add("--dataset", help="this and the next three are needed where the sweep has several")
+    add("--algorithm")
+    add("--test_envs", "--test_env", dest="test_domain", type=cli.domain, help="the domain that the model held out")
+    add("--train_envs", "--train_env", dest="train_domain", type=cli.domain, help="a single-source model's domain")
+    add("--trial_seed", type=int, default=0)
+    add("--plugin", action="extend", nargs="+", default=[], metavar="FILE.py")
+    options = vars(parser.parse(argv))
+    images, output_dir = options.pop("images"), options.pop("output_dir")
+    if output_dir and output_dir.exists() and any(output_dir.iterdir()):
+        raise UserError(f"{output_dir} is not empty; choose a new --output_dir")
+    load_plugins(options.pop("plugin"))
+
+    from oodbench.dsi import DSI
+
+    frame = DSI.from_sweep(**options).predict_folder(images, output_dir and output_dir / "transferred")
+    text = csv_text(list(frame.columns), frame.round(6).to_dict("records"))
+    if output_dir:
+        write_text(output_dir / "predictions.csv", text)
+        print(f"Wrote {len(frame)} predictions to {output_dir / 'predictions.csv'}", file=sys.stderr)
+    else:
+        sys.stdout.write(text)
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

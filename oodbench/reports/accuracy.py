@@ -1,0 +1,215 @@
+"""The papers' accuracy tables."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+from oodbench.reports.sheets import POOLED, Cell, Sheet, Spread
+from oodbench.reports.table import Entry, Mark, Table
+from oodbench.selection import RULES
+
+SpreadName = Literal["stderr", "std"]
+MISSING, INCOMPLETE = "X", "†"
+_SPREADS = {"stderr": "the standard error, std/√n", "std": "the standard deviation"}
+_MAX_NOTES = 24
+
+
+class Figure(NamedTuple):
+    """One number of a table."""
+
+    mean: float | None
+    by_trial: dict[int, float]
+    """Empty where the trials do not line up."""
+    incomplete: bool
+
+    @classmethod
+    def of(cls, cell: Cell) -> "Figure":
+        return cls(fmean(cell.accuracies.values()) if cell.outcomes else None, cell.accuracies, bool(cell.gaps))
+
+    @classmethod
+    def average(cls, figures: Sequence["Figure"], incomplete: bool = False) -> "Figure":
+        means = [figure.mean for figure in figures if figure.mean is not None]
+        if len(means) < len(figures):
+            return cls(None, {}, True)
+        aligned = all(figure.by_trial.keys() == figures[0].by_trial.keys() for figure in figures)
+        by_trial = {trial: fmean(f.by_trial[trial] for f in figures) for trial in figures[0].by_trial if aligned}
+        return cls(fmean(means), by_trial, incomplete or any(figure.incomplete for figure in figures))
+
+    def gain_over(self, base: "Figure") -> float | None:
+        """Over the trials that both have."""
+        gains = [value - base.by_trial[trial] for trial, value in self.by_trial.items() if trial in base.by_trial]
+        return fmean(gains) if gains else None
+
+    def entry(self, spread: SpreadName, base: "Figure | None" = None) -> Entry:
+        if self.mean is None:
+            return Entry(MISSING)
+        width = getattr(Spread.of(self.by_trial.values()), spread) if self.by_trial else None
+        text = f"{self.mean:.1f}" + ("" if width is None else f" ± {width:.1f}")
+        return Entry(text + INCOMPLETE * self.incomplete, self._mark(base) if base else "")
+
+    def _mark(self, base: "Figure") -> Mark:
+        gain = self.gain_over(base)
+        if gain is None or gain <= 1e-9:
+            return ""
+        own, other = Spread.of(self.by_trial.values()).std, Spread.of(base.by_trial.values()).std
+        return "⇑" if own is not None and other is not None and gain > own + other else "↑"
+
+
+def row_figures(sheet: Sheet, rule: str, algorithm: str, variant: str | None = None) -> list[Figure]:
+    """Each column's, then their average."""
+    figures = [Figure.of(sheet.cell(rule, algorithm, variant, column)) for column in sheet.columns]
+    return [*figures, Figure.average(figures, incomplete=bool(sheet.absent_targets))]
+
+
+def row_label(sheet: Sheet, rule: str, algorithm: str, variant: str | None) -> str:
+    if variant is None:
+        return algorithm
+    return f"{algorithm}*{_variant_suffix(sheet, rule, variant)}"
+
+
+def _variant_suffix(sheet: Sheet, rule: str, variant: str) -> str:
+    """The exact denoiser is not the paper's model, so it is always named."""
+    exact = "exact" in _denoisers(sheet, variant)
+    name = f"{variant}, exact" if exact and "exact" not in variant else variant
+    return f" ({name})" if exact or len(sheet.variants(rule)) > 1 else ""
+
+
+def _denoisers(sheet: Sheet, variant: str) -> list[str]:
+    return sorted({group.dsi[variant].values["denoiser"] for group in sheet.groups if variant in group.dsi})
+
+
+def accuracy_table(sheet: Sheet, rule: str, spread: SpreadName) -> Table:
+    """DomainBed's per-dataset table, which with DSI is that paper's Tables 1 to 4, 7 and 8."""
+    variants, several = sheet.variants(rule), len(sheet.columns) > 1
+    caption = f"{describe(sheet, spread)} Selected by {describe_rule(sheet, rule)}."
+    if variants:
+        models = "; ".join(
+            f"{name}: the {' and '.join(_denoisers(sheet, name)) or 'unfinished'} denoiser" for name in variants
+        )
+        caption += (
+            f" * is with DSI ({models}), whose settings the same rule chose. ↑ marks a gain, and ⇑ one larger than both"
+            " rows' standard deviations together. Average Gain is the mean ± standard deviation over algorithms."
+        )
+    header = ["Algorithm", *map(sheet.label, sheet.columns), *["Avg", "Worst"] * several]
+    table = Table(f"{sheet.title}: {rule} selection", caption, header)
+    shown = len(sheet.columns) + several
+    for algorithm in sheet.algorithms:
+        base = row_figures(sheet, rule, algorithm)
+        for variant in [None, *variants]:
+            figures = row_figures(sheet, rule, algorithm, variant)
+            entries = [own.entry(spread, other if variant else None) for own, other in zip(figures, base, strict=True)]
+            worst = Figure(
+                None if figures[-1].mean is None else min(f.mean or 0 for f in figures), {}, figures[-1].incomplete
+            )
+            table.add(row_label(sheet, rule, algorithm, variant), *entries[:shown], *[worst.entry(spread)] * several)
+    for variant in variants:
+        gains = [_average_gain(sheet, rule, variant, position) for position in range(shown)]
+        table.add(f"Average Gain{_variant_suffix(sheet, rule, variant)}", *gains, *[""] * several)
+    table.notes = _notes(sheet, [(rule, name, variant) for name in sheet.algorithms for variant in [None, *variants]])
+    return table
+
+
+def _average_gain(sheet: Sheet, rule: str, variant: str, position: int) -> str:
+    pairs = [[row_figures(sheet, rule, name, v)[position] for v in (variant, None)] for name in sheet.algorithms]
+    gains = [gain for with_dsi, base in pairs if (gain := with_dsi.gain_over(base)) is not None]
+    if not gains:
+        return MISSING
+    mean, std, _ = Spread.of(gains)
+    return f"{mean:+.1f}" + ("" if std is None else f" ± {std:.1f}") + INCOMPLETE * any(f.incomplete for f, _ in pairs)
+
+
+def pooled_table(sheet: Sheet, rules: Sequence[str], spread: SpreadName) -> Table:
+    """The variation paper's Table 1: each rule picks among the checkpoints of all algorithms."""
+    caption = f"{describe(sheet, spread)} Each rule picks among all checkpoints of {', '.join(sheet.algorithms)}. "
+    caption += " ".join(f"{rule}: {describe_rule(sheet, rule)}." for rule in rules)
+    header = ["Rule", *map(sheet.label, sheet.columns), "Avg", "Gain"]
+    table = Table(f"{sheet.title}: the rules compared, algorithms pooled", caption, header)
+    base = row_figures(sheet, "validation", POOLED)[-1]
+    for rule in rules:
+        figures = row_figures(sheet, rule, POOLED)
+        gain = figures[-1].gain_over(base)
+        shown_gain = "" if rule == "validation" else MISSING if gain is None else f"{gain:+.1f}"
+        table.add(rule, *(figure.entry(spread) for figure in figures), shown_gain)
+    table.notes = _notes(sheet, [(rule, POOLED, None) for rule in rules])
+    return table
+
+
+def averages_table(sheets: Sequence[Sheet], rule: str, spread: SpreadName) -> Table:
+    """DomainBed's table over datasets."""
+    caption = f"Mean accuracy over each dataset's test domains, in percent; ± is {_SPREADS[spread]}, over trials."
+    caption += f" Selected by {describe_rule(sheets[0], rule)}."
+    comparable = _comparable(sheets)
+    table = Table(
+        f"Averages: {rule} selection", caption, ["Algorithm", *(s.title for s in sheets), *["Avg"] * comparable]
+    )
+    if not comparable:
+        table.notes.append("There is no overall average, because these columns' protocols differ.")
+    for algorithm in dict.fromkeys(name for sheet in sheets for name in sheet.algorithms):
+        for variant in [None, *dict.fromkeys(name for sheet in sheets for name in sheet.variants(rule))]:
+            figures = [row_figures(sheet, rule, algorithm, variant)[-1] for sheet in sheets]
+            figures = [
+                f._replace(incomplete=f.incomplete or bool(s.protocol.differences))
+                for f, s in zip(figures, sheets, strict=True)
+            ]
+            overall = Figure.average(figures)._replace(by_trial={})
+            label = f"{algorithm}* ({variant})" if variant else algorithm
+            table.add(label, *(figure.entry(spread) for figure in [*figures, *[overall] * comparable]))
+    if any(INCOMPLETE in entry.text or entry.text == MISSING for row in table.rows for entry in row[1:]):
+        table.notes.append(f"{MISSING} and {INCOMPLETE}: runs or data are missing, as that dataset's table says.")
+    return table
+
+
+def _comparable(sheets: Sequence[Sheet]) -> bool:
+    """Each dataset once, all trained alike. Small images have networks of their own, as in DomainBed's average."""
+    protocols = [sheet.protocol for sheet in sheets]
+    backbones = {protocol.network["backbone"] for protocol in protocols} - {"mnist_cnn", "cnn7"}
+    alike = len({(protocol.harness, protocol.steps) for protocol in protocols}) == 1 and len(backbones) <= 1
+    return alike and len({protocol.dataset for protocol in protocols}) == len(protocols)
+
+
+def describe(sheet: Sheet, spread: SpreadName) -> str:
+    protocol, n = sheet.protocol, len(sheet.trials)
+    scored = f"the test domain's {1 - protocol.holdout_fraction:.0%} split"
+    if protocol.max_test_images:
+        scored = f"at most {protocol.max_test_images:,} images of {scored}"
+    trials = f"mean of {n} trials; ± is {_SPREADS[spread]}" if n > 1 else "one trial"
+    steps = f"{protocol.steps:,} steps" if protocol.steps else "the default steps"
+    return f"Accuracy in percent on {scored}, {trials}. Trained by {protocol.harness} with {protocol.network['backbone']} for {steps}."
+
+
+def describe_rule(sheet: Sheet, rule: str) -> str:
+    if rule != "variation":
+        return RULES[rule].description
+    r0 = "estimated" if sheet.settings.r0 is None else f"= {sheet.settings.r0:g}"
+    return f"{RULES[rule].description} (δ = {sheet.settings.delta:g}, r0 {r0})"
+
+
+def _notes(sheet: Sheet, rows: Sequence[tuple[str, str, str | None]]) -> list[str]:
+    gaps = []
+    for rule, algorithm, variant in rows:
+        for column in sheet.columns:
+            inherited = sheet.cell(rule, algorithm, None, column).gaps if variant else []
+            if own := [gap for gap in sheet.cell(rule, algorithm, variant, column).gaps if gap not in inherited]:
+                name = rule if algorithm == POOLED else row_label(sheet, rule, algorithm, variant)
+                gaps.append(f"{INCOMPLETE} {name} on {sheet.label(column)}: {'; '.join(own)}.")
+    if len(gaps) > _MAX_NOTES:
+        gaps[_MAX_NOTES:] = [
+            f"{INCOMPLETE} {len(gaps) - _MAX_NOTES} more cells have gaps; --format csv lists every one."
+        ]
+    notes = []
+    if sheet.protocol.differences:
+        notes.append(f"Not the published dataset: {'; '.join(sheet.protocol.differences)}.")
+    if sheet.absent_targets:
+        notes.append(f"{INCOMPLETE} No run holds out {', '.join(sheet.absent_targets)}.")
+    if _pools_searches(sheet):
+        notes.append("Some runs share an algorithm, trial and draw number. All of them were candidates.")
+    return notes + gaps
+
+
+def _pools_searches(sheet: Sheet) -> bool:
+    return any(
+        count > 1
+        for group in sheet.groups
+        for count in Counter(run.hparams_seed for run in group.runs if not run.auxiliary).values()
+    )

@@ -1,0 +1,185 @@
+"""Runs that may share a table, and the accuracy that each rule gives in each of its cells."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from oodbench.collection import Collection, Group
+from oodbench.protocol import Protocol
+from oodbench.selection import RULES, Candidate, RuleSettings
+
+POOLED = "all algorithms"
+_MAX_LISTED = 4
+_BASE_TOLERANCE = 0.01
+
+
+class Column(NamedTuple):
+    train_envs: tuple[int, ...]
+    target: int
+
+
+class Outcome(NamedTuple):
+    """One trial's result."""
+
+    accuracy: float
+    """In percent."""
+    pick: Candidate
+    group: Group
+    dsi: dict[str, Any] | None = None
+
+
+@dataclass
+class Cell:
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    gaps: list[str] = field(default_factory=list)
+    """Whatever is missing from it."""
+
+    @property
+    def accuracies(self) -> dict[int, float]:
+        return {trial: outcome.accuracy for trial, outcome in self.outcomes.items()}
+
+
+class Spread(NamedTuple):
+    mean: float
+    std: float | None
+    stderr: float | None
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Spread":
+        """With DomainBed's divisor n. One value has no spread."""
+        numbers = list(values)
+        mean = fmean(numbers)
+        if len(numbers) == 1:
+            return cls(mean, None, None)
+        std = math.sqrt(fmean((number - mean) ** 2 for number in numbers))
+        return cls(mean, std, std / math.sqrt(len(numbers)))
+
+
+class Sheet:
+    """The groups of one protocol with equally many training domains."""
+
+    def __init__(self, groups: Sequence[Group], settings: RuleSettings) -> None:
+        self.groups, self.settings = groups, settings
+        self.protocol: Protocol = groups[0].protocol
+        self.title = self.protocol.dataset
+        self._groups = {(g.slot.algorithm, Column(g.slot.train_envs, g.target), g.slot.trial_seed): g for g in groups}
+        self.algorithms = sorted({group.slot.algorithm for group in groups}, key=lambda name: (name != "ERM", name))
+        self.trials = sorted({group.slot.trial_seed for group in groups})
+        self.holds_out_one = all(len(group.slot.test_envs) == 1 for group in groups) and len(
+            {(g.slot.train_envs, g.target) for g in groups}
+        ) == len({g.target for g in groups})
+        order = (lambda column: column.target) if self.holds_out_one else None
+        self.columns = sorted({column for _, column, _ in self._groups}, key=order)
+        self._cells: dict[tuple[str, str, str | None, Column], Cell] = {}
+
+    def label(self, column: Column) -> str:
+        names = self.protocol.domains
+        sources = "+".join(names[env] for env in column.train_envs)
+        needs_sources = not self.holds_out_one or (len(column.train_envs) == 1 and len(names) > 2)
+        return f"{sources} → {names[column.target]}" if needs_sources else names[column.target]
+
+    @property
+    def absent_targets(self) -> list[str]:
+        """The domains that a leave-one-out table should have and does not."""
+        names = self.protocol.domains
+        if len(self.columns[0].train_envs) + 1 != len(names) or len(names) == 2:
+            return []
+        return [name for env, name in enumerate(names) if env not in {column.target for column in self.columns}]
+
+    def variants(self, rule: str) -> list[str]:
+        return sorted({name for group in self.groups for name, rules in group.dsi_rules.items() if rule in rules})
+
+    def group(self, algorithm: str, column: Column, trial: int) -> Group | None:
+        if algorithm != POOLED:
+            return self._groups.get((algorithm, column, trial))
+        groups = [group for name in self.algorithms if (group := self.group(name, column, trial))]
+        if not groups:
+            return None
+        runs, missing = [run for group in groups for run in group.runs], [e for group in groups for e in group.missing]
+        return Group(groups[0].slot, column.target, self.protocol, runs, missing)
+
+    def cell(self, rule: str, algorithm: str, variant: str | None, column: Column) -> Cell:
+        key = (rule, algorithm, variant, column)
+        if key not in self._cells:
+            if variant is None:
+                self._cells[key] = self._base_cell(rule, algorithm, column)
+            else:
+                self._cells[key] = _with_dsi(self.cell(rule, algorithm, None, column), rule, variant)
+        return self._cells[key]
+
+    def _base_cell(self, rule: str, algorithm: str, column: Column) -> Cell:
+        cell, reasons = Cell(), defaultdict(list)
+        for trial in self.trials:
+            group = self.group(algorithm, column, trial)
+            if group is None:
+                reasons["no run"].append(trial)
+                continue
+            counts_too = rule == "leave_one_out"
+            missing = [entry.hparams_seed or 0 for entry in group.missing if counts_too or not entry.auxiliary]
+            diverged = [run.hparams_seed for run in group.runs if run.diverged and (counts_too or not run.auxiliary)]
+            if missing:
+                reasons[f"unfinished or failed: draw {_listed(missing)}"].append(trial)
+            if diverged:
+                reasons[f"diverged: draw {_listed(diverged)}"].append(trial)
+            if pick := group.pick(rule, self.settings):
+                cell.outcomes[trial] = Outcome(100 * pick.test_accuracy(column.target), pick, group)
+            elif not missing:
+                reasons[RULES[rule].no_candidate].append(trial)
+        cell.gaps = [f"{reason} (trial {_listed(trials)})" for reason, trials in reasons.items()]
+        return cell
+
+
+def _with_dsi(base: Cell, rule: str, variant: str) -> Cell:
+    cell, reasons = Cell(), defaultdict(list)
+    for trial, outcome in base.outcomes.items():
+        record = outcome.group.dsi.get(variant)
+        result = record.chosen(rule, outcome.pick) if record else None
+        if result is None:
+            reasons[
+                "DSI ran on another checkpoint than the rule picks now" if record else "DSI has not finished"
+            ].append(trial)
+            continue
+        cell.outcomes[trial] = outcome._replace(accuracy=100 * result["test"]["accuracy"], dsi=result)
+        if abs(result["test"]["base_accuracy"] - outcome.accuracy / 100) > _BASE_TOLERANCE:
+            reasons["the checkpoint scored differently in the DSI job than in training"].append(trial)
+    cell.gaps = [*base.gaps, *(f"{reason} (trial {_listed(trials)})" for reason, trials in reasons.items())]
+    return cell
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    distinct = sorted(set(numbers))
+    more = f" and {len(distinct) - _MAX_LISTED} more" if len(distinct) > _MAX_LISTED else ""
+    return ", ".join(map(str, distinct[:_MAX_LISTED])) + more
+
+
+def make_sheets(collection: Collection, settings: RuleSettings) -> list[Sheet]:
+    grouped = defaultdict(list)
+    for group in collection.groups:
+        grouped[group.protocol.dataset, group.slot.protocol, -len(group.slot.train_envs)].append(group)
+    sheets = [Sheet(grouped[key], settings) for key in sorted(grouped)]
+    for dataset, count in Counter(sheet.protocol.dataset for sheet in sheets).items():
+        if count > 1:
+            _tell_apart([sheet for sheet in sheets if sheet.protocol.dataset == dataset])
+    return sheets
+
+
+def _tell_apart(sheets: list[Sheet]) -> None:
+    """Put in each title what differs between the protocols of one dataset."""
+    facts = [
+        {
+            "harness": sheet.protocol.harness,
+            **sheet.protocol.network,
+            "training domains": len(sheet.columns[0].train_envs),
+            **sheet.protocol.model_dump(include={"steps"}),
+            **sheet.protocol.model_dump(exclude={"network", "domains", "differences"}),
+        }
+        for sheet in sheets
+    ]
+    for sheet, own in zip(sheets, facts, strict=True):
+        peers = [other for other in facts if other["harness"] == own["harness"]]
+        differing = [key for key in own if any(other.get(key) != own[key] for other in peers)]
+        shown = ["harness"] * (len(peers) < len(facts)) + differing
+        sheet.title += f" ({', '.join(f'{key} {own[key]}' for key in shown)})"
