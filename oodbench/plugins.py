@@ -31,12 +31,15 @@ def _load_file(path: Path) -> None:
     if spec is None or spec.loader is None or not path.is_file():
         raise UserError(f"plug-in {path} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    _source_identity(spec.name)  # Taken now, so that it stays true of the code that this process runs.
     spec.loader.exec_module(module)
 
 
-@cache
 def code_version(cls: type) -> str | None:
     """A plug-in's source identity, so that editing it reruns its jobs. None for built-in classes."""
-    if cls.__module__.startswith("oodbench."):
-        return None
-    return digest(Path(str(sys.modules[cls.__module__].__file__)).read_text(encoding="utf-8"))
+    return None if cls.__module__.startswith("oodbench.") else _source_identity(cls.__module__)
+
+
+@cache
+def _source_identity(module: str) -> str:
+    return digest(Path(str(sys.modules[module].__file__)).read_text(encoding="utf-8"))

@@ -22,6 +22,8 @@ Precision = Literal["auto", "bf16", "fp32"]
 Distance = Literal["total_variation", "symmetric_kl", "l2"]
 VariationSamples = Literal["validation", "training"]
 DEFAULT_DELTA = 0.3
+MIN_BF16_IMAGE_SIZE = 17
+"""Smaller images shrink to one pixel before a strided convolution, where oneDNN's bf16 gradients are garbage."""
 
 
 class Protocol(Settings):

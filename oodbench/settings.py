@@ -30,7 +30,7 @@ class Settings(BaseModel):
 def _first_problem(error: ValidationError, where: str) -> str:
     problem = error.errors()[0]
     # Union members add their type names to the location; only keys mean something to the user.
-    keys = [key for key in problem["loc"] if isinstance(key, str) and key not in ("int", "str", "float")]
+    keys = [key for key in problem["loc"] if isinstance(key, str) and key not in ("int", "str") and "[" not in key]
     location = ".".join(filter(None, [where, *keys]))
     context = problem.get("ctx", {})
     if problem["type"] == "value_error":

@@ -40,7 +40,7 @@ class ERMPlusPlus(Algorithm):
 
         n_averaged = max(1, self.step + 2 - self.hparams["sma_start_iter"])
         with torch.no_grad():
-            live = [*self.featurizer.parameters(), *self.classifier.parameters()]
+            live: list[torch.Tensor] = [*self.featurizer.parameters(), *self.classifier.parameters()]
             torch._foreach_lerp_(list(self.average.parameters()), live, 1 / n_averaged)
             if not self.hparams["freeze_bn"]:
                 self.average(batch.x)  # The mean weights need BatchNorm statistics of their own.

@@ -26,8 +26,8 @@ class MixStyle(Algorithm):
 
     def _maybe_mix(self, batch: Batch, stage: int, maps: torch.Tensor) -> torch.Tensor | None:
         # The last stage is pooled into the features, so its statistics carry the label.
-        is_last = stage == len(self.featurizer.stage_widths) - 1
-        if stage not in _MIXED_STAGES or is_last or batch.random.random() >= self.hparams["mixstyle_p"]:
+        has_style = stage < len(self.featurizer.stage_widths) - 1 and maps.shape[2] > 1
+        if stage not in _MIXED_STAGES or not has_style or batch.random.random() >= self.hparams["mixstyle_p"]:
             return None
         alpha = self.hparams["mixstyle_alpha"]
         shares = batch.tensor(batch.random.beta(alpha, alpha, len(maps)))

@@ -48,7 +48,7 @@ def draw(sizes: np.ndarray, random: np.random.Generator) -> Augmentation:
 def _draw_boxes(sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:
     attempts = (len(sizes), _CROP_ATTEMPTS)
     area = sizes.prod(axis=1, keepdims=True) * random.uniform(*CROP_AREA, attempts)
-    ratio = np.exp(random.uniform(*np.log(CROP_RATIO), attempts))
+    ratio = np.exp(random.uniform(np.log(CROP_RATIO[0]), np.log(CROP_RATIO[1]), attempts))
     tried = np.sqrt(np.stack([area * ratio, area / ratio], axis=2)).round()
     fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
     found = fits.any(axis=1, keepdims=True)

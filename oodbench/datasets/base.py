@@ -74,6 +74,10 @@ class Contents:
     remarks: Sequence[str] = ()
     """What was skipped or is odd. Launching prints these."""
 
+    def summary(self, name: str) -> str:
+        sizes = ", ".join(f"{domain.name} {len(domain):,}" for domain in self.domains)
+        return f"{name}: {len(self.classes)} classes; {sizes}"
+
 
 class DatasetOptions(Settings):
     image_size: int | None = Field(None, ge=8, le=1024)

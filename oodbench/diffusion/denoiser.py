@@ -66,9 +66,6 @@ def signed(pixels: Tensor) -> Tensor:
 
 def for_inference(model: Any, hardware: Hardware) -> Any:
     """Cast once, so that autocast need not convert the weights at every call."""
-    dtype = torch.bfloat16 if hardware.bf16 else torch.float32
-    return (
-        torch.nn.Module.to(model, hardware.device, dtype, memory_format=torch.channels_last)
-        .eval()
-        .requires_grad_(False)
-    )
+    # Diffusers' own `to` warns about any cast.
+    torch.nn.Module.to(model, hardware.device, torch.bfloat16 if hardware.bf16 else torch.float32)
+    return model.to(memory_format=torch.channels_last).eval().requires_grad_(False)

@@ -49,7 +49,7 @@ class ExactDenoiser(Denoiser):
         products = torch.cat([queries @ chunk.T for _, chunk in self._chunks(self._points)], dim=1)
         weights = products.sub_(self._half_norms).mul_(alpha / (1 - alpha)).softmax(dim=1)
         # At DSI's noise levels a few points hold all the weight, which spares most of the second product.
-        weights = torch.nn.functional.threshold_(weights, _NEGLIGIBLE_WEIGHT, 0)
+        weights = torch.threshold_(weights, _NEGLIGIBLE_WEIGHT, 0)
         relevant = weights.any(dim=0)
         weights = weights[:, relevant]
         mean = self._centre.expand_as(queries).clone()

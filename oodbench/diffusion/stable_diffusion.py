@@ -1,5 +1,6 @@
 """Stable Diffusion 1.x with the empty prompt and no guidance. Only the U-Net, or a LoRA of it, is trained."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -128,7 +129,9 @@ def load_stable_diffusion(
         adapter = f"source{number}" if is_lora else None
         if is_lora:
             unet = shared_unet = shared_unet or _load_unet(settings.pretrained)
-            unet.load_lora_adapter(model, prefix="unet", weight_name=_LORA_FILE, adapter_name=adapter)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Already found a `peft_config`")  # Several adapters are the point.
+                unet.load_lora_adapter(model, prefix="unet", weight_name=_LORA_FILE, adapter_name=adapter)
         else:
             unet = _load_unet(model)
         denoisers[name] = StableDiffusion(

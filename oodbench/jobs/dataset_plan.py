@@ -14,7 +14,7 @@ from oodbench.jobs.sweep_file import Sweep
 from oodbench.machine import default_cache_dir
 from oodbench.networks import check_backbone
 from oodbench.plugins import code_version
-from oodbench.protocol import NETWORK_HPARAMS, Protocol
+from oodbench.protocol import MIN_BF16_IMAGE_SIZE, NETWORK_HPARAMS, Protocol
 from oodbench.training.spec import SWAD_SUFFIX, algorithm_class
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ class DatasetPlan:
                 options=sweep.dataset_options,
             )
         )
+        if sweep.precision == "bf16" and self.dataset.image_size < MIN_BF16_IMAGE_SIZE:
+            raise UserError(f"bf16 gradients are unreliable on images under {MIN_BF16_IMAGE_SIZE} pixels; use auto")
         self.names = list(self.dataset.domain_names)
         self.read_data = read_data
         self._ref = self.dataset.ref.model_dump()
@@ -57,8 +59,7 @@ class DatasetPlan:
             if int(len(domain) * self.sweep.holdout_fraction) == 0:
                 raise UserError(f"{domain.name} has {len(domain)} images, too few to hold out a validation split")
         if not self._contents:
-            sizes = ", ".join(f"{domain.name} {len(domain):,}" for domain in contents.domains)
-            log.info("%s: %d classes; %s", self.dataset.name, len(contents.classes), sizes)
+            log.info("%s", contents.summary(self.dataset.name))
             for remark in (*contents.differences, *contents.remarks):
                 log.info("  note: %s", remark)
         return contents

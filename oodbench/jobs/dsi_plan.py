@@ -83,6 +83,8 @@ def dsi_jobs(plan: DatasetPlan, holdout: Holdout, target: int, runs: Sequence[Jo
 
 def _groups(plan: DatasetPlan, variant: Variant, holdout: Holdout) -> dict[str, list[int]]:
     """The training domains of each source model, by the model's name. Ungrouped domains stand alone."""
+    groups: dict[str, list[int]]
+    valid: set[str]
     if variant.groups == POOLED:
         groups, valid = {POOLED: holdout.train_envs}, {POOLED}
     else:
@@ -112,7 +114,12 @@ def _diffusion_job(
     domains = [domain for env, domain in enumerate(plan.contents(trial_seed).domains) if env in envs]
     if denoiser.kind == "stable_diffusion" and dataset.channels != 3:
         raise UserError(f"Stable Diffusion needs RGB images, which {dataset.name}'s are not")
-    stored = sum(map(len, domains)) * (denoiser.image_size or dataset.image_size) ** 2 * dataset.channels
+    size = denoiser.image_size or dataset.image_size
+    if denoiser.kind == "ddpm" and not denoiser.pretrained and size % 2 ** (len(denoiser.widths) - 1):
+        raise UserError(
+            f"a ddpm of {len(denoiser.widths)} widths cannot halve {size} pixels evenly; set its image_size"
+        )
+    stored = sum(map(len, domains)) * size**2 * dataset.channels
     if denoiser.kind == "exact" and stored * (1 - plan.sweep.holdout_fraction) > MAX_EXACT_BYTES:
         raise UserError(
             f"the exact denoiser of {source} would hold over {MAX_EXACT_BYTES >> 30} GiB; lower its image_size"

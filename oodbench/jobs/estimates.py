@@ -33,7 +33,9 @@ def dry_run(sweep: Sweep) -> str:
     lines = [f"{'stage':<10} {'jobs':>8}  disk, roughly"]
     lines += [f"{stage:<10} {counts[stage]:>8,}  {disk[stage] / 1e9:,.2f} GB" for stage in STAGES if counts[stage]]
     lines.append(f"{'total':<10} {len(jobs):>8,}  {disk.total() / 1e9:,.2f} GB")
-    lines.append(f"The prepare stage fills the image cache; the rest goes to {sweep.folder}.")
+    lines.append(
+        f"Prepare fills the image cache, unless the data is large enough to stream; the rest goes to {sweep.folder}."
+    )
     return "\n".join(lines)
 
 

@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-from pathlib import Path
 
 from oodbench.errors import UserError
 from oodbench.expected import Entry, Expected, as_slot
@@ -34,7 +33,7 @@ def launch(sweep: Sweep) -> bool:
         ledger = Ledger(root)
         if ledger.alive and not on_slurm:
             raise UserError(f"the sweep in {root} has jobs on SLURM; wait for them, or run 'cancel'")
-        _expected(sweep, plan, root).save(root)
+        expected_of(sweep, plan).save(root)
         plan.save(root)
         found = store.states(root, plan, ledger.scheduled())
         store.reopen(root, found)
@@ -56,9 +55,9 @@ def launch(sweep: Sweep) -> bool:
     return on_slurm or all(state in ("done", "diverged") for state in found.values())
 
 
-def _expected(sweep: Sweep, plan: Plan, root: Path) -> Expected:
+def expected_of(sweep: Sweep, plan: Plan) -> Expected:
     expected = Expected(
-        selection=sweep.selection and list(sweep.rules),
+        selection=[*sweep.rules] if sweep.selection else None,
         rule_settings=sweep.variation.model_dump(include={"delta", "r0"}),
     )
     for job in plan.jobs:
@@ -74,5 +73,5 @@ def _expected(sweep: Sweep, plan: Plan, root: Path) -> Expected:
             expected.entries[job.key] = Entry(
                 slot, variant=spec["name"], target=spec["target"], rules=tuple(spec["rules"])
             )
-    expected.inherit(Expected.load(root), root)
+    expected.inherit(Expected.load(sweep.folder), sweep.folder)
     return expected

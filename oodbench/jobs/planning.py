@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from oodbench.errors import UserError
+from oodbench.datasets import DATASETS
+from oodbench.errors import UserError, unknown
 from oodbench.hashing import digest
 from oodbench.jobs.dataset_plan import DatasetPlan, Holdout
 from oodbench.jobs.dsi_plan import dsi_jobs
@@ -21,6 +22,9 @@ def plan_sweep(sweep: Sweep, read_data: bool = True) -> Plan:
     datasets = [DatasetPlan(sweep, name, read_data) for name in dict.fromkeys(sweep.datasets)]
     if len({plan.dataset.name for plan in datasets}) < len(datasets):
         raise UserError("two of the datasets have the same name; rename one")
+    for name in sweep.per_dataset:
+        if name not in (known := {*DATASETS, *(plan.dataset.name for plan in datasets)}):
+            raise unknown("dataset", name, known)
     searches = [{name: HparamSearch(sweep, name, plan.dataset) for name in sweep.algorithms} for plan in datasets]
     size = sum(_size(plan, by_algorithm) for plan, by_algorithm in zip(datasets, searches, strict=True))
     if size > MAX_JOBS:

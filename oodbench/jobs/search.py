@@ -29,7 +29,8 @@ class HparamSearch:
         self._fixed: dict[str, Any] = {}
         self._grid: dict[str, list[Any]] = {}
         # Shared tables may hold other algorithms' keys; an algorithm's own table may not.
-        layers = [(sweep, _every_name(dataset))]
+        layers: list[tuple[Search, set[str]]] = [(sweep, _every_name(dataset))]
+        layers += [(sweep.per_dataset[dataset.name], layers[0][1])] if dataset.name in sweep.per_dataset else []
         layers += [(sweep.per_algorithm[name], set(space)) for name in _own_tables(sweep, algorithm)]
         searched = set()
         for layer, valid in layers:
@@ -47,7 +48,7 @@ class HparamSearch:
         self._space = space
         self._grid = dict(sorted(self._grid.items()))
         self._repeats = sweep.repeats
-        has_grid = bool(sweep.grid or any(own.grid for own in sweep.per_algorithm.values()))
+        has_grid = any(layer.grid for layer in [sweep, *sweep.per_dataset.values(), *sweep.per_algorithm.values()])
         self._draws = range(
             sweep.n_hparams_from, sweep.n_hparams or (1 if has_grid and not searched else DEFAULT_DRAWS)
         )

@@ -4,6 +4,7 @@ What does not fit under the submit limit is left to a relay: a small job that wa
 submits the next part, so the sweep goes on without the user.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -108,7 +109,10 @@ class _Submitter:
         executor = submitit.SlurmExecutor(self._root / LOGS, max_num_timeout=self._settings.max_timeouts)
         executor.update_parameters(**self._parameters(stage, self._settings.for_stage(stage), options))
         try:
+            # The relay's own allocation must not leak into new jobs, but the site's and the user's settings stay.
+            kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
             with submitit.helpers.clean_env():
+                os.environ.update(kept)
                 return [job.job_id for job in executor.submit_array(list(tasks))]
         except (FailedJobError, FailedSubmissionError) as error:
             reason = " ".join(str(error).split())

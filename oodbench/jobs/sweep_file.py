@@ -54,6 +54,7 @@ class Sweep(Search):
     dataset_options: dict[str, Any] = Field(default_factory=dict)
     algorithms: Names = Field(["ERM"])
     per_algorithm: dict[str, Search] = Field(default_factory=dict)
+    per_dataset: dict[str, Search] = Field(default_factory=dict)
     plugins: list[str] = Field(default_factory=list)
 
     split: Literal["leave_one_out", "single_source"] = "leave_one_out"

@@ -108,7 +108,8 @@ def _freeze_stages(backbone: Any, count: int) -> None:
     else:
         from timm.models import group_parameters
 
-        groups = list(group_parameters(backbone, backbone.group_matcher(coarse=True), output_values=True).values())
+        named = group_parameters(backbone, backbone.group_matcher(coarse=True))
+        groups = [[backbone.get_parameter(name) for name in names] for names in named.values()]
     groups = [group for group in groups if group]
     if count >= len(groups):
         raise UserError(f"frozen_stages is {count}, but the backbone has {len(groups) - 1} stages after its stem")

@@ -6,6 +6,7 @@ each direction. Parameters and their names stay as they are.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -23,12 +24,14 @@ def fold_frozen_batch_norm(network: nn.Module) -> None:
         graph = _Tracer().trace(network)
     except (fx.proxy.TraceError, TypeError, RuntimeError):
         return  # Without a graph there is no proof that a convolution feeds only its BatchNorm.
-    calls = {node: network.get_submodule(str(node.target)) for node in graph.nodes if node.op == "call_module"}
+    calls: dict[fx.Node, Any] = {
+        node: network.get_submodule(str(node.target)) for node in graph.nodes if node.op == "call_module"
+    }
     called = list(calls.values())
     for node, conv in calls.items():
-        norm = calls.get(next(iter(node.users))) if len(node.users) == 1 else None
+        norm: Any = calls.get(next(iter(node.users))) if len(node.users) == 1 else None
         if type(conv) is nn.Conv2d and _is_plain(norm) and called.count(conv) == called.count(norm) == 1:
-            conv.forward = partial(_folded_convolution, conv, norm)
+            conv.forward = partial(_folded_convolution, conv, norm)  # type: ignore[method-assign]
             norm.forward = partial(_activation_only, norm)
 
 

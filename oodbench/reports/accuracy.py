@@ -123,14 +123,15 @@ def pooled_table(sheet: Sheet, rules: Sequence[str], spread: SpreadName) -> Tabl
     """The variation paper's Table 1: each rule picks among the checkpoints of all algorithms."""
     caption = f"{describe(sheet, spread)} Each rule picks among all checkpoints of {', '.join(sheet.algorithms)}. "
     caption += " ".join(f"{rule}: {describe_rule(sheet, rule)}." for rule in rules)
-    header = ["Rule", *map(sheet.label, sheet.columns), "Avg", "Gain"]
+    shown = [*map(sheet.label, sheet.columns), *["Avg"] * (len(sheet.columns) > 1)]
+    header = ["Rule", *shown, "Gain"]
     table = Table(f"{sheet.title}: the rules compared, algorithms pooled", caption, header)
     base = row_figures(sheet, "validation", POOLED)[-1]
     for rule in rules:
         figures = row_figures(sheet, rule, POOLED)
         gain = figures[-1].gain_over(base)
         shown_gain = "" if rule == "validation" else MISSING if gain is None else f"{gain:+.1f}"
-        table.add(rule, *(figure.entry(spread) for figure in figures), shown_gain)
+        table.add(rule, *(figure.entry(spread) for figure in figures[: len(shown)]), shown_gain)
     table.notes = _notes(sheet, [(rule, POOLED, None) for rule in rules])
     return table
 
@@ -175,7 +176,10 @@ def describe(sheet: Sheet, spread: SpreadName) -> str:
         scored = f"at most {protocol.max_test_images:,} images of {scored}"
     trials = f"mean of {n} trials; ± is {_SPREADS[spread]}" if n > 1 else "one trial"
     steps = f"{protocol.steps:,} steps" if protocol.steps else "the default steps"
-    return f"Accuracy in percent on {scored}, {trials}. Trained by {protocol.harness} with {protocol.network['backbone']} for {steps}."
+    return (
+        f"Accuracy in percent on {scored}, {trials}. Trained by {protocol.harness} with"
+        f" {protocol.network['backbone']} for {steps}."
+    )
 
 
 def describe_rule(sheet: Sheet, rule: str) -> str:

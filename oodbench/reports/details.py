@@ -86,14 +86,17 @@ def rule_quality_table(sheet: Sheet, rules: Sequence[str]) -> Table:
     from scipy.stats import spearmanr
 
     caption = (
-        "An analysis that reads test accuracy. Regret is the points by which the rule's pick trails the best checkpoint;"
-        " rank correlation is Spearman's, between the rule's scores and test accuracy. Means over test domains and trials."
+        "An analysis that reads test accuracy. Regret is the points by which the rule's pick trails the best"
+        " checkpoint;"
+        " rank correlation is Spearman's, between the rule's scores and test accuracy. Means over test domains"
+        " and trials."
     )
     header = ["Rule", "Candidates from", "Candidates", "Regret", "Rank correlation"]
     table = Table(f"{sheet.title}: how well the rules select", caption, header, label_columns=2)
     for rule in rules:
         for algorithm in [*sheet.algorithms, *[POOLED] * (len(sheet.algorithms) > 1)]:
-            counts, regrets, correlations = [], [], []
+            counts: list[float] = []
+            regrets, correlations = [], []
             for column in sheet.columns:
                 for outcome in sheet.cell(rule, algorithm, None, column).outcomes.values():
                     scored, every = (
@@ -113,7 +116,10 @@ def rule_quality_table(sheet: Sheet, rules: Sequence[str]) -> Table:
 
 
 def winners_table(sheet: Sheet, rule: str) -> Table:
-    caption = f"What is behind each cell, selected by {describe_rule(sheet, rule)}. Hyperparameters that never vary are left out."
+    caption = (
+        f"What is behind each cell, selected by {describe_rule(sheet, rule)}. Hyperparameters that never vary are"
+        " left out."
+    )
     header = ["Algorithm", "Test domain", "Trial", "Run", "Step", "Settings", "Accuracy"]
     table = Table(f"{sheet.title}: the winners of {rule} selection", caption, header, label_columns=6)
     varying = {algorithm: _varying_hparams(sheet, algorithm) for algorithm in sheet.algorithms}

@@ -75,7 +75,10 @@ def _transfers(
             axes.imshow(_strip(images, width), interpolation="nearest")
             axes.set(xticks=[], yticks=[], frame_on=False)
             axes.set_ylabel(name, rotation=0, ha="right", va="center")
-        caption = f"Training images; the first test images that were transferred at start time {time}; and below each, its transfers."
+        caption = (
+            f"Training images; the first test images that were transferred at start time {time}; and below each, its"
+            " transfers."
+        )
         yield Plot(f"{sheet.title}: {variant} transfers of {sheet.label(column)}", caption, figure)
         return
 
@@ -143,5 +146,8 @@ def _sensitivity(
                 axes.set(xlabel=_AXES[axis], ylabel="test accuracy, %")
         axes.set_title(sheet.label(column))
     legend(figure, handles)
-    caption = f"An analysis that reads test accuracy, as a mean over trials. The other settings are those that the {rule} rule chose."
+    caption = (
+        f"An analysis that reads test accuracy, as a mean over trials. The other settings are those that the {rule}"
+        " rule chose."
+    )
     yield Plot(f"{sheet.title}: {variant} accuracy by {_AXES[axis]}", caption, figure)

@@ -21,7 +21,8 @@ _LATEX_PREAMBLE = r"""\documentclass{article}
 def as_text(tables: Sequence[Table], notes: Sequence[str]) -> str:
     blocks = []
     for table in tables:
-        grid = [[escaping.one_line(str(cell)) for cell in row] for row in [table.header, *table.rows]]
+        grid = [[escaping.one_line(str(cell)) for cell in row] for row in table.rows]
+        grid.insert(0, [escaping.one_line(name) for name in table.header])
         widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
         grid.insert(1, ["-" * width for width in widths])
         lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in grid]

@@ -8,7 +8,8 @@ from oodbench.reports.plots import Plot
 from oodbench.reports.table import Table
 
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c1e21; background: white; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c1e21; background: white }
+body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 h2 { border-bottom: 1px solid #d0d4da; margin-top: 2.5rem }
 h3, summary { font-size: 1rem; font-weight: 600; margin: 1.6rem 0 .2rem }
 summary { cursor: pointer; margin-top: .6rem }
@@ -63,5 +64,6 @@ def _table(table: Table) -> str:
 
 def _figure(plot: Plot) -> str:
     data = base64.b64encode(plot.rendered("png")).decode()
-    image = f'<img alt="{escape(plot.title)}" width="{plot.figure.get_figwidth() * 100:.0f}" src="data:image/png;base64,{data}">'
+    width = round(100 * plot.figure.get_figwidth())
+    image = f'<img alt="{escape(plot.title)}" width="{width}" src="data:image/png;base64,{data}">'
     return f"<h3>{escape(plot.title)}</h3><figure><figcaption>{escape(plot.caption)}</figcaption>{image}</figure>"

@@ -25,7 +25,7 @@ class Plot(NamedTuple):
     def rendered(self, file_format: str) -> bytes:
         data = io.BytesIO()
         with matplotlib.rc_context(STYLE):
-            self.figure.savefig(data, format=file_format, dpi=130)
+            self.figure.savefig(data, format=file_format, dpi=130, bbox_inches="tight")
         return data.getvalue()
 
 

@@ -35,7 +35,10 @@ def learning_curves(sheet: Sheet, rule: str) -> Iterator[Plot]:
         axes.set(title=sheet.label(column), xlabel="step", ylabel="accuracy, %")
     if handles:
         legend(figure, handles)
-        caption = f"The run that the {rule} rule picked in the first trial: validation accuracy (solid) and test accuracy (dashed)."
+        caption = (
+            f"The run that the {rule} rule picked in the first trial: validation accuracy (solid) and test accuracy"
+            " (dashed)."
+        )
         yield Plot(f"{sheet.title}: learning curves", caption, figure)
 
 
@@ -66,7 +69,10 @@ def selection_scatter(sheet: Sheet) -> Iterator[Plot]:
         by_variation.set(title=sheet.label(column), xlabel="variation", ylabel="test accuracy, %")
     if handles:
         legend(figure, handles)
-        caption = f"An analysis that reads test accuracy. A point is a checkpoint with an informative feature (δ = {sheet.settings.delta:g})."
+        caption = (
+            "An analysis that reads test accuracy. A point is a checkpoint with an informative feature (δ ="
+            f" {sheet.settings.delta:g})."
+        )
         yield Plot(f"{sheet.title}: what predicts test accuracy", caption, figure)
 
 
@@ -105,8 +111,11 @@ def expansion_plot(sheet: Sheet, root: Path) -> Iterator[Plot]:
             axes.set(xlim=(0, 1.05 * available.max() or 1), ylim=(0, 1.05 * everywhere.max() or 1))
         figure.colorbar(points, ax=every_axes, label="informativeness")
         caption = (
-            f"An analysis that reads the test domain. A point is one of {len(available):,} features of {len(measures)} models, and"
-            f" the red line is the envelope of those with informativeness δ or more. Over this dataset's models, a search"
-            f" over directions puts V^sup on the training domains at no less than {min(bounds):.2f} to {max(bounds):.2f}."
+            f"An analysis that reads the test domain. A point is one of {len(available):,} features of"
+            f" {len(measures)} models, and"
+            " the red line is the envelope of those with informativeness δ or more. Over this dataset's models,"
+            " a search"
+            f" over directions puts V^sup on the training domains at no less than {min(bounds):.2f} to"
+            f" {max(bounds):.2f}."
         )
         yield Plot(f"{sheet.title}: expansion function for {target}", caption, figure)

@@ -14,6 +14,7 @@ from oodbench.errors import UserError
 from oodbench.hardware import Hardware, choose_hardware
 from oodbench.hparams import Hparams
 from oodbench.networks.featurizer import Featurizer
+from oodbench.protocol import MIN_BF16_IMAGE_SIZE
 from oodbench.tensor_files import load_tree, save_tree
 from oodbench.training.evaluation import EVALUATION_BATCH
 from oodbench.training.spec import algorithm_class
@@ -30,8 +31,8 @@ class Blueprint:
     precision: str
 
     def hardware(self) -> Hardware:
-        fragile = self.precision == "auto" and not algorithm_class(self.algorithm).tolerates_bf16
-        return choose_hardware("fp32" if fragile else self.precision)
+        safe = algorithm_class(self.algorithm).tolerates_bf16 and self.image_size >= MIN_BF16_IMAGE_SIZE
+        return choose_hardware("fp32" if self.precision == "auto" and not safe else self.precision)
 
     def build(self) -> Algorithm:
         hardware = self.hardware()

@@ -24,7 +24,7 @@ class _Cells(NamedTuple):
     """The samples whose (class, domain) cell holds two or more."""
 
     features: Tensor
-    index: Tensor
+    numbers: Tensor
     filled: Tensor
     """[class, domain]"""
 
@@ -53,7 +53,7 @@ def measure(
     between = DISTANCES[distance]
     spacing = bandwidth / density.POINTS_PER_BANDWIDTH
     variation, informativeness = cells.features.new_zeros(2, features.shape[1])
-    chunks = density.masses(cells.features, cells.index, cells.filled.numel(), bandwidth, class_pairs.numel())
+    chunks = density.masses(cells.features, cells.numbers, cells.filled.numel(), bandwidth, class_pairs.numel())
     for which, masses in chunks:
         masses = masses.unflatten(1, (n_classes, n_domains))
         variation[which] = (between(masses, spacing) * domain_pairs).amax(dim=(1, 2, 3))
@@ -91,10 +91,10 @@ def _pairs(filled: Tensor) -> Tensor:
 
 
 def _bandwidth(cells: _Cells) -> float:
-    sizes = torch.bincount(cells.index, minlength=cells.filled.numel())
+    sizes = torch.bincount(cells.numbers, minlength=cells.filled.numel())
     empty = cells.features.new_zeros(len(sizes), cells.features.shape[1])
-    means = empty.index_add(0, cells.index, cells.features) / sizes[:, None]
-    squares = empty.index_add(0, cells.index, means[cells.index].sub_(cells.features).square_())
+    means = empty.index_add(0, cells.numbers, cells.features) / sizes[:, None]
+    squares = empty.index_add(0, cells.numbers, means[cells.numbers].sub_(cells.features).square_())
     spread = (squares / (sizes[:, None] - 1))[sizes > 0].sqrt().mean().item()
     if spread == 0:  # Point masses, which any narrow kernel tells apart.
         return 1e-6 * (cells.features.abs().amax().item() or 1)

@@ -1,0 +1,43 @@
+"""Download, unpack and check datasets."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from oodbench import cli
+from oodbench.datasets.fetching import check, install
+from oodbench.datasets.sources import SOURCES
+from oodbench.errors import UserError, unknown
+from oodbench.machine import default_cache_dir
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.Parser(prog="python -m oodbench.download", description=__doc__)
+    add = parser.add_argument
+    add("--datasets", "--dataset", nargs="+", required=True, metavar="NAME", help=", ".join(SOURCES))
+    add("--data_dir", type=Path, required=True)
+    add("--archive", type=Path, action="extend", nargs="+", default=[], metavar="FILE", help="downloaded by hand")
+    add("--mirror", metavar="URL", help="tried first, as URL/<archive name>")
+    add("--check", action="store_true", help="download nothing: count and decode what is on disk")
+    add("--cache_dir", type=Path, default=default_cache_dir())
+    arguments = parser.parse(argv)
+    if arguments.archive and (len(arguments.datasets) > 1 or arguments.check):
+        raise UserError("--archive goes with one dataset, and not with --check")
+    for name in () if arguments.check else arguments.datasets:
+        if name not in SOURCES:
+            raise unknown("downloadable dataset", name, SOURCES)
+
+    for name in () if arguments.check else arguments.datasets:
+        install(SOURCES[name], arguments.data_dir, arguments.archive, arguments.mirror)
+    as_published = True
+    for name in arguments.datasets:
+        if name == "ImageNet":
+            print("ImageNet is checked as part of ImageNetR or ImageNetSketch.")
+            continue
+        summary, differences = check(name, arguments.data_dir, arguments.cache_dir, decode=arguments.check)
+        print(summary, *(f"  differs from the published dataset: {text}" for text in differences), sep="\n")
+        as_published &= not differences
+    return 0 if as_published else 1
+
+
+if __name__ == "__main__":
+    cli.run(main)
