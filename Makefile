@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-slurm lint bench
 
 install: .venv/.installed
 
@@ -16,7 +16,11 @@ demo: install
 	$(BIN)/python -m oodbench.collect_results --input_dir results/demo --format html
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# Starts a private one-node SLURM; see .ci/with-slurm for what that needs.
+test-slurm: install
+	.ci/with-slurm $(BIN)/python -m pytest tests/jobs/test_slurm.py
 
 lint: install
 	$(BIN)/ruff check .

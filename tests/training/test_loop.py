@@ -1,0 +1,137 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from oodbench import interruption, layout, progress, train
+from oodbench.datasets.trial import TrialData
+from oodbench.errors import UserError
+from oodbench.records import read_run
+from oodbench.reports import Report
+from oodbench.selection import RuleSettings, candidates, select
+from oodbench.training.batches import TrainingBatches, as_floats
+from oodbench.training.models import Classifier
+from oodbench.training.swad import Swad
+from tests.helpers import SHARED_DATA, TINY, dataset, needs_shared_data, records, run_here, tiny_sweep, write_images
+
+
+def only_run(folder):
+    (path,) = folder.glob(f"*/{layout.RESULTS}")
+    return read_run(path.parent)
+
+
+@pytest.mark.parametrize("algorithm", ["Mixup", "GroupDRO+SWAD"])
+def test_a_run_stopped_after_every_step_equals_an_undisturbed_one(algorithm, images, tmp_path, monkeypatch):
+    hparams = {"resnet_dropout": 0.5, "swad_n_converge": 1}
+    sweeps = [
+        tiny_sweep(images, tmp_path / name, algorithms=[algorithm], test_envs=[0], hparams=hparams) for name in "ab"
+    ]
+    run_here(sweeps[0])
+    monkeypatch.setattr(progress, "listeners", [lambda _: interruption.request()])
+    stops = 0
+    while not list(sweeps[1].folder.glob("*/done")):
+        interruption._requested.clear()
+        try:
+            run_here(sweeps[1])
+        except interruption.Interrupted:
+            stops += 1
+    assert stops == 3
+    assert records(tmp_path / "b") == records(tmp_path / "a")
+    weights = [{path.name: path.read_bytes() for path in sweep.folder.glob("*/*.safetensors")} for sweep in sweeps]
+    assert weights[0] == weights[1]
+
+
+def test_just_the_selectable_checkpoints_are_kept_and_they_score_as_recorded(images, tmp_path):
+    run_here(tiny_sweep(images, tmp_path, test_envs=[2], steps=25, checkpoint_freq=1, variation={"delta": 0.0}))
+    run = only_run(tmp_path)
+    kept = {int(path.stem.removeprefix("step")) for path in run.folder.glob("step*")}
+    rules = [
+        ("validation", None),
+        ("oracle", None),
+        *(("variation", r0) for r0 in np.geomspace(1e-3, 1e3, 60).tolist()),
+    ]
+    picks = {select(candidates(rule, [run], 2, RuleSettings(delta=0.0, r0=r0))).record["step"] for rule, r0 in rules}
+    assert picks <= kept
+    assert len(kept) < 12
+
+    data = TrialData(folder := dataset(images, image_size=16), folder.load(0), 0, 0.2)
+    inside = data.split(2).inside
+    for step in picks:
+        logits = Classifier(layout.checkpoint(run.folder, step))(
+            as_floats(torch.from_numpy(data.images(2)[inside]), torch.device("cpu"))
+        )
+        assert (
+            np.mean(logits.argmax(dim=1).cpu().numpy() == data.labels(2)[inside])
+            == run.checkpoints[step]["env2_in_acc"]
+        )
+
+
+def test_training_splits_are_scored_only_when_asked(images, tmp_path):
+    for name, asked in [("plain", False), ("asked", True)]:
+        run_here(tiny_sweep(images, tmp_path / name, test_envs=[0], steps=1, score_training_splits=asked))
+        scored = {key for key in only_run(tmp_path / name).checkpoints[0] if key.endswith("_in_acc")}
+        assert scored == ({"env0_in_acc", "env1_in_acc", "env2_in_acc"} if asked else {"env0_in_acc"})
+
+
+@pytest.mark.parametrize(("balanced", "share"), [(False, 0.1), (True, 0.5)])
+def test_batches_come_from_the_in_splits(balanced, share, tmp_path):
+    write_images(tmp_path, classes=["common"], count=90)
+    write_images(tmp_path, classes=["rare"], count=10, seed=1)
+    data = TrialData(folder := dataset(tmp_path, image_size=16), folder.load(0), 0, 0.2)
+    hparams = {"batch_size": 600, "data_augmentation": False, "class_balanced": balanced}
+    (batch,) = TrainingBatches(data, [0, 2], hparams, 0, torch.device("cpu")).over(range(1))
+    for env, (x, y) in zip([0, 2], batch.split(), strict=True):
+        inside = data.split(env).inside
+        allowed = {
+            pixels.tobytes(): label
+            for pixels, label in zip(data.images(env)[inside], data.labels(env)[inside], strict=True)
+        }
+        assert [allowed[(255 * image).round().byte().permute(1, 2, 0).numpy().tobytes()] for image in x] == y.tolist()
+        assert y.float().mean().item() == pytest.approx(share, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    ("losses", "first", "last", "stops"),
+    [
+        ([9, 5, 1, 1.1, 1.2, 1.3, 2, 2, 2, 1], 20, 59, True),
+        ([9, 1, 1.1, 1.2, 2, 2, 1, 2], 10, 79, False),
+        ([9, 8, 7, 6], 30, 39, False),
+    ],
+    ids=["overfits", "stays low", "still falling"],
+)
+def test_swad_averages_every_step_of_the_valley(losses, first, last, stops):
+    weight = torch.zeros(1)
+    swad = Swad([weight], {"swad_n_converge": 3, "swad_n_tolerance": 3, "swad_tolerance_ratio": 0.3})
+    for segment, loss in enumerate(losses):
+        for step in range(10 * segment, 10 * segment + 10):
+            weight.fill_(step**2)
+            swad.add_step(step)
+        swad.end_segment(loss)
+        if swad.state["over"]:
+            break
+    assert (swad.adopt_average(), swad.state["over"]) == ((first, last), stops)
+    assert weight.item() == pytest.approx(np.mean(np.arange(first, last + 1) ** 2), rel=1e-5)
+
+
+def test_the_train_command_takes_domainbed_s_flags_and_guards_its_folder(images, tmp_path):
+    flags = ["--dataset", str(images), "--test_envs", "0", "c", "--steps", "2", "--output_dir", str(tmp_path)]
+    flags += ["--hparams", json.dumps(TINY["hparams"]), "--set", "dataset_options.image_size=16", "--trial_seed", "4"]
+    assert train.main([*flags, "--seed", "7"]) == 0
+    before = (tmp_path / layout.RESULTS).read_text()
+    args = json.loads(before.splitlines()[0])["args"]
+    assert (args["train_envs"], args["test_envs"], args["trial_seed"], args["seed"]) == ([1], [0, 2], 4, 7)
+    assert [cell["test_domain"] for cell in Report(tmp_path, ["validation"]).cells()] == ["a", "c"]
+    assert train.main([*flags, "--seed", "7"]) == 0
+    with pytest.raises(UserError, match="holds another run"):
+        train.main([*flags, "--seed", "8"])
+    assert (tmp_path / layout.RESULTS).read_text() == before
+
+
+@needs_shared_data
+def test_a_pretrained_resnet_learns_real_pacs(tmp_path):
+    hparams = {"backbone": "resnet18.tv_in1k", "pretrained": True, "freeze_bn": True, "batch_size": 8, "lr": 1e-4}
+    small = {"dataset_options": {"image_size": 112}, "steps": 21, "first_checkpoint": 20, "checkpoint_freq": 20}
+    run_here(tiny_sweep("PACS", tmp_path, data_dir=str(SHARED_DATA), test_envs=["sketch"], hparams=hparams, **small))
+    (record,) = only_run(tmp_path).checkpoints
+    assert np.mean([record[f"env{env}_out_acc"] for env in range(3)]) > 0.45
