@@ -1,0 +1,1 @@
+"""Timings, run as `python -m benchmarks.<name>` from the checkout. docs/performance.md has the results."""

@@ -1,0 +1,156 @@
+"""Oodbench beside an unmodified DomainBed checkout, on the same data, model, batch and steps.
+
+Times are whole processes, with evaluation. Oodbench starts with an empty image cache each time.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import timm
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models import get_model_weights
+
+from benchmarks.timing import Timing, module, print_header, print_row, timed
+from oodbench import layout
+from oodbench.hardware import choose_hardware
+
+PAPERS_ALGORITHMS = [
+    *("ERM", "CORAL", "GroupDRO", "IRM", "Mixup", "SelfReg", "ANDMask"),
+    *("SANDMask", "CAD", "CondCAD", "IB_ERM", "IB_IRM", "RSC", "SagNet"),
+]
+_BATCH = 3 * 32
+
+
+class Bench:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self.arguments, self.scratch = arguments, scratch
+        self.environment = os.environ | {"PYTHONPATH": str(arguments.domainbed), "TORCH_HOME": str(scratch / "torch")}
+
+    def fresh(self) -> str:
+        return tempfile.mkdtemp(dir=self.scratch)
+
+    def provide_weights(self, network: str) -> None:
+        """DomainBed asks torchvision for the weights that timm holds as `tv_in1k`."""
+        path = self.scratch / "torch/hub/checkpoints" / Path(get_model_weights(network).IMAGENET1K_V1.url).name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(timm.create_model(f"{network}.tv_in1k", pretrained=True).state_dict(), path)
+
+    def flags(self, network: str, algorithm: str, output_dir: str) -> list[object]:
+        switches = {"resnet18": network == "resnet18", "resnet50_augmix": False, "freeze_bn": True}
+        # At DomainBed's default of 1, SANDMask does not train and oodbench refuses it.
+        hparams = json.dumps(switches | ({"tau": 0.5} if algorithm == "SANDMask" else {}))
+        data = ["--data_dir", self.arguments.data_dir, "--dataset", "PACS", "--test_envs", 0]
+        return [
+            *data,
+            "--algorithm",
+            algorithm,
+            "--hparams",
+            hparams,
+            "--steps",
+            self.arguments.steps,
+            "--output_dir",
+            output_dir,
+        ]
+
+    def run(self, network: str, algorithm: str, precisions: list[str]) -> None:
+        self.provide_weights(network)
+        command = module("domainbed.scripts.train", *self.flags(network, algorithm, self.fresh()))
+        theirs = timed(command, env=self.environment)
+        for precision in precisions:
+            out = self.fresh()
+            options = ["--precision", precision, "--cache_dir", self.fresh()]
+            ours = timed(module("oodbench.train", *self.flags(network, algorithm, out), *options))
+            last = json.loads(Path(out, layout.RESULTS).read_text().splitlines()[-1])
+            used = last["environment"]["precision"]
+            # CUDA returns before a step is done, so its step times say nothing.
+            has_share = algorithm == "ERM" and last["environment"]["device"] == "cpu"
+            share = f"{_training_flops(network) * _BATCH / last['step_time'] / _limit(used):.0%}" if has_share else ""
+            _compare(f"{algorithm}, {network}, {used}", theirs, ours, share)
+
+    def runs(self) -> None:
+        self.run("resnet18", "ERM", ["auto", "fp32"])
+        self.run("resnet50", "ERM", ["auto", "fp32"])
+
+    def algorithms(self) -> None:
+        for algorithm in self.arguments.algorithms:
+            self.run("resnet18", algorithm, ["auto"])
+
+    def collect(self) -> None:
+        """DomainBed's own 40 sample runs, repeated as further draws and trials."""
+        samples = sorted(self.arguments.domainbed.glob("domainbed/misc/test_sweep_data/*/results.jsonl"))
+        runs = [[json.loads(line) for line in path.read_text().splitlines()] for path in samples]
+        for count in (3000, 30_000):
+            root = Path(self.fresh())
+            for number in range(count):
+                copy, records = divmod(number, len(runs))
+                _write_run(root / f"run{number}", runs[records], draw=copy % 25, trial=copy // 25)
+            ours = timed(module("oodbench.collect_results", "--input_dir", root))
+            theirs = timed(module("domainbed.scripts.collect_results", "--input_dir", root), env=self.environment)
+            _compare(f"collect_results, {count:,} runs", theirs, ours, "")
+
+
+def _write_run(folder: Path, records: list[dict], draw: int, trial: int) -> None:
+    """With the 18 checkpoints of a full-length run."""
+    args = records[0]["args"]
+    args = args | {
+        "hparams_seed": args["hparams_seed"] + 2 * draw,
+        "trial_seed": args["trial_seed"] + 2 * trial,
+        "steps": 5001,
+    }
+    steps = [*range(0, 5001, 300), 5000]
+    folder.mkdir()
+    lines = [json.dumps(records[at % len(records)] | {"args": args, "step": step}) for at, step in enumerate(steps)]
+    (folder / layout.RESULTS).write_text("\n".join(lines) + "\n")
+    (folder / layout.DONE).touch()
+
+
+def _compare(work: str, theirs: Timing, ours: Timing, share: str) -> None:
+    times = f"{theirs.seconds:.1f} s", f"{ours.seconds:.1f} s", f"{theirs.seconds / ours.seconds:.1f}x"
+    print_row(work, *times, f"{theirs.gigabytes:.1f} / {ours.gigabytes:.1f} GB", share)
+
+
+def _training_flops(network: str) -> int:
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        timm.create_model(network).eval()(torch.empty(1, 3, 224, 224)).sum().backward()
+    return counter.get_total_flops()
+
+
+def _limit(precision: str) -> float:
+    """Operations a second in a large matrix product, at its best of several."""
+    choose_hardware()
+    matrix = torch.randn(4096, 4096, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    seconds = []
+    for _ in range(4):
+        started = time.perf_counter()
+        torch.nn.functional.linear(matrix, matrix)
+        seconds.append(time.perf_counter() - started)
+    return 2 * 4096**3 / min(seconds)
+
+
+def main() -> None:
+    parts: dict[str, Callable[[Bench], None]] = {
+        "runs": Bench.runs,
+        "algorithms": Bench.algorithms,
+        "collect": Bench.collect,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--domainbed", type=Path, required=True, help="a checkout; its requirements must be importable")
+    parser.add_argument("--data_dir", type=Path, required=True, help="holds PACS/, whole or in part")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--algorithms", nargs="+", default=PAPERS_ALGORITHMS)
+    parser.add_argument("--steps", type=int, default=21)
+    arguments = parser.parse_args()
+    print_header("Work", "DomainBed", "oodbench", "Ratio", "Peak memory", "Share of the limit")
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in arguments.parts:
+            parts[part](Bench(arguments, Path(scratch)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Timing a whole process, with the peak memory of it and all of its children."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
+
+_SECONDS_BETWEEN_SAMPLES = 1.0
+
+
+class Timing(NamedTuple):
+    seconds: float
+    gigabytes: float
+    """Sampled proportional set size, so shared pages count once. Zero for a process that ends within a second."""
+    output: str
+
+
+def module(name: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", name, *map(str, arguments)]
+
+
+def timed(command: Sequence[str], **options: Any) -> Timing:
+    peak = 0
+    with tempfile.TemporaryFile("w+") as output:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
+        while process.returncode is None:
+            try:
+                process.wait(_SECONDS_BETWEEN_SAMPLES)
+            except subprocess.TimeoutExpired:
+                peak = max(peak, _memory(process.pid))
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{text[-3000:]}")
+    return Timing(seconds, peak / 1e9, text)
+
+
+def _memory(pid: int) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print_row(*names)
+    print_row(*["---"] * len(names))
