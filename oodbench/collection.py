@@ -78,6 +78,10 @@ class Collection:
             Entry(run.slot, run.hparams_seed, run.auxiliary) for run in unfinished if run.id not in expected.entries
         ]
         groups = _group(runs, missing, protocols)
+        if runs and not groups:
+            raise UserError(
+                f"{root} holds only runs with two held-out domains, which just serve the leave_one_out rule"
+            )
         if not groups:
             raise UserError(notes[0] if notes else f"{root} holds no runs")
 

@@ -11,8 +11,13 @@ class Interrupted(BaseException):
 
 
 def stop_on(*signals: signal.Signals) -> None:
+    def handle(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and requested():
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait.
+        request()
+
     for number in signals:
-        signal.signal(number, lambda *_: request())
+        signal.signal(number, handle)
 
 
 def request() -> None:

@@ -23,6 +23,7 @@ class RDM(Algorithm):
     }
     min_domains = 2
     min_batch_size = 2
+    tolerates_bf16 = False  # Its narrowest kernel resolves losses more finely than a bf16 backbone gives them.
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:

@@ -138,5 +138,5 @@ def name_key(name: str) -> str:
 
     Separators next to a digit stay, so that `-90` is not `90` nor `1_12` `11_2`.
     """
-    folded = unicodedata.normalize("NFC", name).strip().casefold()
+    folded = unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
     return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W_])", "", folded)

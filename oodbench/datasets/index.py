@@ -11,6 +11,7 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from oodbench import interruption
 from oodbench.datasets.base import Contents, Dataset, Domain, name_key
 from oodbench.datasets.decoding import decode, upright_size
 from oodbench.datasets.layouts import FilesByClass
@@ -99,6 +100,7 @@ def _kept_index(path: Path, name: str, paths: list[str]) -> np.ndarray:
 
 
 def _entries(paths: list[str]) -> np.ndarray:
+    interruption.check()
     rows = []
     for path in paths:
         data = Path(path).read_bytes()

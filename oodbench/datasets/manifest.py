@@ -34,8 +34,10 @@ class Manifest(Dataset):
         first_line: dict[str, int] = {}
         for line, written, domain, label in self._rows:
             path = os.path.normpath(self._path.parent / written.replace("\\", "/"))
-            if not os.path.isfile(path):
-                raise UserError(f"{self._path}, line {line}: there is no file {path}")
+            # A list made on a Mac may encode accents differently from the disk that now holds the files.
+            spellings = [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
+            if not (path := next(filter(os.path.isfile, spellings), "")):
+                raise UserError(f"{self._path}, line {line}: there is no file {spellings[0]}")
             # A repeated image could land on both sides of a split.
             if first_line.setdefault(path, line) != line:
                 raise UserError(f"{self._path}, line {line}: {written} is already on line {first_line[path]}")
@@ -64,6 +66,8 @@ def _read_rows(path: Path) -> Iterator[tuple[int, str, str, str]]:
         for column in COLUMNS:
             if not values.get(column):
                 raise UserError(f"{where}: the {column} is empty")
+            if any(character < " " for character in values[column]):
+                raise UserError(f"{where}: the {column} {values[column]!r} holds a control character")
         domain, label = (unicodedata.normalize("NFC", values[column]) for column in ("domain", "label"))
         yield start + reader.line_num, values["path"], domain, label
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from oodbench import layout
 from oodbench.errors import UserError
 from oodbench.files import read_json, write_json
-from oodbench.jobs.store import State
+from oodbench.jobs.store import REOPENED, State
 
 JOB_NAME = "oodbench"
 LOGS = layout.SWEEP / "slurm"
@@ -72,7 +72,7 @@ class Ledger:
     def forget(self, found: dict[str, State]) -> None:
         """Drop what has ended or failed, so that it can be submitted again."""
         self.tasks = {
-            task: [key for key in keys if found.get(key) not in ("failed", "blocked")]
+            task: [key for key in keys if found.get(key) not in REOPENED]
             for task, keys in self.tasks.items()
             if task in self.alive
         }

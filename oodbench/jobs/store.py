@@ -17,6 +17,7 @@ from oodbench.jobs.graph import Job, Plan
 State = Literal["done", "diverged", "partial", "running", "queued", "failed", "blocked", "pending"]
 FINISHED: tuple[State, ...] = ("done", "diverged", "partial")
 LIVE: tuple[State, ...] = ("running", "queued")
+REOPENED: tuple[State, ...] = ("failed", "blocked", "partial")
 _LAUNCHER_LOCK = layout.SWEEP / "launcher.lock"
 _RECORD_FILES = (layout.RESULTS, layout.FEATURES, layout.SELECTION, layout.DSI_RESULTS, layout.EXPANSION)
 
@@ -112,6 +113,6 @@ def _is_blocked(job: Job, found: Mapping[str, State]) -> bool:
 def reopen(root: Path, found: Mapping[str, State]) -> None:
     """Make failed jobs pending again, and with them whatever finished without their results."""
     for key, state in found.items():
-        if state in ("failed", "blocked", "partial"):
+        if state in REOPENED:
             (root / key / layout.FAILED).unlink(missing_ok=True)
             (root / key / layout.DONE).unlink(missing_ok=True)

@@ -142,7 +142,9 @@ def _sensitivity(
                 axes.set(xlabel="test accuracy, %", ylabel=_AXES[axis])
                 axes.margins(y=0.15)
             else:
-                (handles[algorithm],) = axes.plot(labels, means, "o-", color=shade, markersize=3)
+                # Schedules of several start times have no place on a number line.
+                places: Any = labels if any("," in label for label in labels) else [float(label) for label in labels]
+                (handles[algorithm],) = axes.plot(places, means, "o-", color=shade, markersize=3)
                 axes.set(xlabel=_AXES[axis], ylabel="test accuracy, %")
         axes.set_title(sheet.label(column))
     legend(figure, handles)

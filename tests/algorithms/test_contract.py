@@ -1,12 +1,16 @@
 """What every registered algorithm must do."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from oodbench.algorithms import ALGORITHMS
 from oodbench.errors import UserError
+from oodbench.hardware import Hardware
 from oodbench.jobs.planning import plan_sweep
 from oodbench.tensor_files import load_tree, save_tree
+from oodbench.training import models
 from tests.algorithms.toy import BUILT_IN, accuracy, build, toy_hparams, train
 from tests.helpers import tiny_sweep
 
@@ -44,6 +48,18 @@ def test_a_restored_copy_goes_on_identically(name, tmp_path):
     restored.load_state_dict(load_tree(tmp_path / "state"))
     torch.testing.assert_close(train(restored, 3), train(original, 3), rtol=0, atol=0)
     torch.testing.assert_close(restored.weights(), original.weights(), rtol=0, atol=0)
+
+
+def test_a_step_never_reads_a_value_back_from_the_device(name, monkeypatch):
+    """The meta device holds no values, so a read raises, as does a tensor that was left on the CPU."""
+    monkeypatch.setattr(models, "choose_hardware", lambda _: Hardware(torch.device("meta"), bf16=False))
+    for optimizer in (torch.optim.Adam, torch.optim.SGD):
+        monkeypatch.setattr(optimizer, "step", lambda _: None)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    with torch.device("meta"):
+        algorithm = build(name, toy_hparams(name, at_once=True))
+    logs = train(algorithm, 2)
+    assert {value.device.type for step in logs for value in step.values()} == {"meta"}
 
 
 @pytest.mark.parametrize("n_domains", [1, 2])

@@ -1,6 +1,7 @@
 """The algorithms that have no reference steps, against values worked out by hand or the slow way."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from oodbench.algorithms import ALGORITHMS, Batch, Task, penalties
 from oodbench.algorithms.adrmx import contrastive_loss
 from oodbench.algorithms.eqrm import smoothed_quantile
 from oodbench.algorithms.mixstyle import mix_styles
+from oodbench.training.models import Blueprint
 from tests.algorithms.toy import build, toy_batch, toy_hparams, train
 
 
@@ -179,6 +181,11 @@ def test_distances_keep_their_digits_on_wide_float32_features(distance):
     assert distance(features, groups, 3).item() == pytest.approx(
         distance(features.double(), groups, 3).item(), rel=1e-4
     )
+
+
+def test_rdm_is_in_bf16_only_on_request():
+    blueprint = Blueprint("RDM", {}, ["a", "b"], 2, 3, 224, "auto")
+    assert (blueprint.hardware().bf16, replace(blueprint, precision="bf16").hardware().bf16) == (False, True)
 
 
 def test_selfreg_partners_are_permutations_within_each_class():

@@ -1,3 +1,5 @@
+import unicodedata
+
 import pytest
 
 from oodbench.errors import UserError
@@ -27,6 +29,7 @@ SAVES = {
     "other order and columns": lambda rows: written(
         [(c, "x", a, b) for a, b, c in rows[::-1]], header=(" Label", "note", "PATH", "Domain ")
     ),
+    "decomposed accents": lambda rows: unicodedata.normalize("NFD", written(rows)),
     "backslashes": lambda rows: written(rows).replace("/", "\\"),
 }
 
@@ -50,6 +53,8 @@ def test_a_saved_file_equals_the_folder(save, rows, tmp_path):
         (lambda rows: written([("gone.png", "día", "cat"), *rows]).encode(), "line 2: there is no file"),
         (lambda rows: written([(*rows[0][:2], ""), *rows[1:]]).encode(), "line 2: the label is empty"),
         (lambda rows: written([(*rows[0][:2], "Cat"), *rows[1:]]).encode(), "differ only in spelling"),
+        (lambda rows: written([(*rows[0][:2], "ｃａｔ."), *rows[1:]]).encode(), "differ only in spelling"),
+        (lambda rows: written([(*rows[0][:2], "cat\tx"), *rows[1:]]).encode(), "line 2: .* control character"),
     ],
 )
 def test_a_doubtful_file_gets_its_cause(save, message, rows, tmp_path):

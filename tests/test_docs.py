@@ -1,0 +1,118 @@
+"""The manual's examples run, and its lists are complete."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from oodbench import sweep
+from oodbench.algorithms import ALGORITHMS
+from oodbench.datasets import DATASETS
+from oodbench.jobs import Sweep, read_sweep
+from oodbench.jobs.planning import plan_sweep
+from oodbench.reports import Report
+from tests.algorithms.toy import BUILT_IN
+from tests.helpers import ROOT, TINY, run_command, run_here, tiny_sweep, write_toml
+
+PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def test_the_plug_in_commands_run(images, tmp_path):
+    for folder in ("my_images", "data/weather"):
+        shutil.copytree(images, tmp_path / folder)
+    for old, new in zip("abc", ("Sun", "rain", "snow"), strict=True):
+        (tmp_path / "data/weather" / old).rename(tmp_path / "data/weather" / new)
+    shutil.copytree(ROOT / "docs/examples", tmp_path, dirs_exist_ok=True)
+    small = write_toml(tmp_path / "small.toml", {**TINY, "workers": 1, "output_dir": "out"})
+    for line in blocks("sh", [ROOT / "docs/extending.md"]):
+        result = run_command("sweep", "launch", small, *shlex.split(line)[4:], cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+    cells = Report(tmp_path / "out", ["validation"]).frame()
+    assert cells.groupby(["dataset", "algorithm"])["n"].sum().to_dict() == {
+        ("Weather", "ERM"): 3,
+        **{("my_images", name): 3 for name in ("ERM", "RiskRange", "RiskRange+SWAD")},
+    }
+
+
+def test_an_edited_plug_in_gets_new_jobs_and_an_entry_point_registers_one(tmp_path):
+    code = (ROOT / "docs/examples/my_algorithm.py").read_text()
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text("[oodbench.plugins]\nmine = mine\n")
+    script = (
+        "from oodbench.jobs import planning, read_sweep\n"
+        "print(planning.plan_sweep(read_sweep(datasets=['PACS'], algorithms=['RiskRange']), False).jobs[1].id)"
+    )
+    ids = []
+    for version in (code, code, code.replace("torch.min(risks)", "risks.mean()")):
+        (tmp_path / "mine.py").write_text(version)
+        ids.append(
+            subprocess.run([sys.executable, "-B", "-c", script], cwd=tmp_path, capture_output=True, check=True).stdout
+        )
+    assert ids[0] == ids[1] != ids[2]
+
+
+def test_the_python_examples_run(images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(images, "my_images")
+    shutil.copytree(images / "a", "new_pictures")
+    finished = tiny_sweep(
+        "my_images",
+        "results/mine",
+        dsi={"ddpm": {"denoiser": {"kind": "ddpm", "widths": [8], "steps": 2}}},
+        test_envs=["c"],
+    )
+    run_here(finished)
+    monkeypatch.setattr(
+        "oodbench.jobs.read_sweep", lambda **values: read_sweep(**{**TINY, **values, "test_envs": ["c"]})
+    )
+    names = {}
+    for block in blocks("python"):
+        exec(block, names)
+    assert len(names["cells"]) > 0
+    assert len(names["frame"]) == 40
+    assert names["measures"].variation.shape == (64,)
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_the_sweep_files_plan(text, tmp_path):
+    (tmp_path / "sweep.toml").write_text(text)
+    assert plan_sweep(read_sweep(tmp_path / "sweep.toml"), read_data=False).jobs
+
+
+@pytest.mark.parametrize(
+    "line", [line for block in blocks("sh") for line in block.splitlines() if "oodbench.sweep" in line]
+)
+def test_the_sweep_commands_parse(line):
+    assert sweep._parser().parse(shlex.split(line, comments=True)[3:]).command in sweep.COMMANDS
+
+
+def test_every_algorithm_hyperparameter_dataset_and_key_is_listed():
+    for name in BUILT_IN:
+        (row,) = (line for line in page("algorithms.md").splitlines() if re.match(rf"\|[^|]*\b{name}\b", line))
+        assert all(f"`{key}`" in row or (name == "IB_IRM" and "irm" in key) for key in ALGORITHMS[name].space), name
+    built_in = [name for name in DATASETS if not name.startswith("CdSprites")]
+    assert [name for name in built_in if f"`{name}`" not in page("datasets.md")] == []
+    assert [key for key in Sweep.model_fields if not re.search(rf"[`\[]{key}\b", page("sweeps.md"))] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
+    assert [target for target in targets if not (path.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("results/published/*")), ids=lambda folder: folder.name)
+def test_the_published_tables_follow_from_the_published_records(folder):
+    assert Report(folder).render("markdown", with_details=True) == (folder / "tables.md").read_text()
