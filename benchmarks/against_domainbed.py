@@ -6,9 +6,9 @@ Times are whole processes, with evaluation. Oodbench starts with an empty image 
 import argparse
 import json
 import os
+import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import timm
@@ -30,7 +30,12 @@ _BATCH = 3 * 32
 class Bench:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.arguments, self.scratch = arguments, scratch
-        self.environment = os.environ | {"PYTHONPATH": str(arguments.domainbed), "TORCH_HOME": str(scratch / "torch")}
+        self.environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(arguments.domainbed), os.environ.get("PYTHONPATH")])),
+            # DomainBed's launcher starts whichever `python` comes first.
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "TORCH_HOME": str(scratch / "torch"),
+        }
 
     def fresh(self) -> str:
         return tempfile.mkdtemp(dir=self.scratch)
@@ -73,13 +78,35 @@ class Bench:
             share = f"{_training_flops(network) * _BATCH / last['step_time'] / _limit(used):.0%}" if has_share else ""
             _compare(f"{algorithm}, {network}, {used}", theirs, ours, share)
 
-    def runs(self) -> None:
+    def resnet18(self) -> None:
         self.run("resnet18", "ERM", ["auto", "fp32"])
+
+    def resnet50(self) -> None:
         self.run("resnet50", "ERM", ["auto", "fp32"])
 
     def algorithms(self) -> None:
         for algorithm in self.arguments.algorithms:
             self.run("resnet18", algorithm, ["auto"])
+
+    def sweep(self) -> None:
+        flags = [
+            "launch",
+            "--data_dir",
+            self.arguments.data_dir,
+            "--datasets",
+            "ColoredMNIST",
+            "--algorithms",
+            "ERM",
+            "IRM",
+        ]
+        flags += ["--n_hparams", 1, "--n_trials", 1, "--steps", self.arguments.steps, "--single_test_envs"]
+        flags += ["--command_launcher", "local", "--skip_confirmation", "--output_dir"]
+        their_folder = self.fresh()
+        theirs = timed(module("domainbed.scripts.sweep", *flags, their_folder), env=self.environment)
+        ours = timed(module("oodbench.sweep", *flags, self.fresh(), "--cache_dir", self.fresh()))
+        # Its launcher ignores exit codes.
+        assert len(list(Path(their_folder).glob("*/done"))) == 6, theirs.output
+        _compare("A ColoredMNIST sweep of 6 runs", theirs, ours, "")
 
     def collect(self) -> None:
         """DomainBed's own 40 sample runs, repeated as further draws and trials."""
@@ -134,22 +161,18 @@ def _limit(precision: str) -> float:
 
 
 def main() -> None:
-    parts: dict[str, Callable[[Bench], None]] = {
-        "runs": Bench.runs,
-        "algorithms": Bench.algorithms,
-        "collect": Bench.collect,
-    }
+    parts = ["resnet18", "resnet50", "algorithms", "sweep", "collect"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--domainbed", type=Path, required=True, help="a checkout; its requirements must be importable")
-    parser.add_argument("--data_dir", type=Path, required=True, help="holds PACS/, whole or in part")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--data_dir", type=Path, required=True, help="holds PACS/ and MNIST/raw/, whole or in part")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--algorithms", nargs="+", default=PAPERS_ALGORITHMS)
     parser.add_argument("--steps", type=int, default=21)
     arguments = parser.parse_args()
     print_header("Work", "DomainBed", "oodbench", "Ratio", "Peak memory", "Share of the limit")
     with tempfile.TemporaryDirectory() as scratch:
         for part in arguments.parts:
-            parts[part](Bench(arguments, Path(scratch)))
+            getattr(Bench(arguments, Path(scratch)), part)()
 
 
 if __name__ == "__main__":

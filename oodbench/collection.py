@@ -86,10 +86,10 @@ class Collection:
             raise UserError(notes[0] if notes else f"{root} holds no runs")
 
         for entry in expected.entries.values():
-            if entry.variant is not None and (entry.slot, entry.target) in groups:
-                groups[entry.slot, entry.target].dsi_rules[entry.variant] = entry.rules
+            if entry.variant is not None and (group := groups.get(_group_slot(entry.slot, entry.target))):
+                group.dsi_rules[entry.variant] = entry.rules
         for record in _read_dsi(root, set(expected.superseded), notes):
-            if group := groups.get((as_slot(record.values["slot"]), record.values["target"])):
+            if group := groups.get(_group_slot(as_slot(record.values["slot"]), record.values["target"])):
                 group.dsi[record.values["variant"]] = record
                 group.dsi_rules[record.values["variant"]] = tuple(record.values["rules"])
         settings = RuleSettings(**expected.rule_settings)
@@ -138,26 +138,28 @@ def _read_dsi(root: Path, superseded: set[str], notes: list[str]) -> list[DSIRec
     return records
 
 
-def _group(
-    runs: list[Run], missing: list[Entry], protocols: dict[str, Protocol]
-) -> dict[tuple[Slot, int | None], Group]:
-    groups: dict[tuple[Slot, int | None], Group] = {}
+def _group_slot(slot: Slot, target: int | None) -> Slot:
+    """What else a run was tested on makes no difference to one target."""
+    return slot._replace(test_envs=() if target is None else (target,))
+
+
+def _group(runs: list[Run], missing: list[Entry], protocols: dict[str, Protocol]) -> dict[Slot, Group]:
+    groups: dict[Slot, Group] = {}
     members: list[Run | Entry] = [*runs, *missing]
     for member in members:
         for target in member.slot.test_envs:
-            slot = member.slot
+            slot = _group_slot(member.slot, target)
             if member.auxiliary:
                 # It scores the run that trains on its other held-out domain too.
-                others = set(slot.test_envs) - {target}
-                slot = slot._replace(train_envs=tuple(sorted({*slot.train_envs, *others})), test_envs=(target,))
-            if (slot, target) not in groups:
-                groups[slot, target] = Group(slot, target, protocols[slot.protocol])
+                slot = slot._replace(train_envs=tuple(sorted({*slot.train_envs, *member.slot.test_envs} - {target})))
+            if slot not in groups:
+                groups[slot] = Group(slot, target, protocols[slot.protocol])
             if isinstance(member, Run):
-                groups[slot, target].runs.append(member)
+                groups[slot].runs.append(member)
             else:
-                groups[slot, target].missing.append(member)
+                groups[slot].missing.append(member)
     return {
-        key: group
-        for key, group in groups.items()
+        slot: group
+        for slot, group in groups.items()
         if not all(run.auxiliary for run in group.runs) or not all(entry.auxiliary for entry in group.missing)
     }

@@ -99,8 +99,8 @@ class Dataset:
     test_domain: str | None = None
     """Set where the dataset fixes its own split into training and test domains."""
     validation_domain: str | None = None
-    expected_images: int = 0
-    """For estimates that must not touch the data."""
+    expected_sizes: Sequence[int] = ()
+    """Images in each domain, where that is known without touching the data. For the dry run's estimates."""
 
     def __init__(self, ref: DatasetRef) -> None:
         self.ref = ref

@@ -21,7 +21,7 @@ from oodbench.files import whole, write_text
 from oodbench.machine import available_cores, memory_bytes
 
 MAX_LOADER_THREADS = 16
-_IMAGES_PER_TASK = 16
+_IMAGES_PER_CHUNK = 256
 
 
 class Images(Protocol):
@@ -34,6 +34,11 @@ def augmentation_side(domain: Domain, image_size: int) -> int:
     return max(image_size, min(image_size * 8 // 7, int(domain.sizes.max())))
 
 
+def fits(view_bytes: int, free_disk: float) -> bool:
+    """Runs read two sizes at random, so both should stay in the page cache with room to spare."""
+    return 3 * view_bytes <= min(memory_bytes(), free_disk)
+
+
 class ImageCache:
     def __init__(self, dataset: Dataset, contents: Contents) -> None:
         self._folder = Path(dataset.ref.cache_dir, "images")
@@ -42,7 +47,8 @@ class ImageCache:
         self._image_size = dataset.image_size
         self._n_images = sum(map(len, contents.domains))
         # Pillow decodes outside the interpreter lock. Threads also never receive SLURM's signals.
-        self._loaders = ThreadPoolExecutor(min(available_cores(), MAX_LOADER_THREADS), "loader")
+        self._n_threads = min(available_cores(), MAX_LOADER_THREADS)
+        self._loaders = ThreadPoolExecutor(self._n_threads, "loader")
 
     def images(self, domain: Domain, side: int) -> Images:
         path = self._path(domain, side)
@@ -64,13 +70,13 @@ class ImageCache:
     def decode(self, domain: Domain, indices: np.ndarray, sides: Sequence[int]) -> list[np.ndarray]:
         views = [np.empty((len(indices), side, side, self._channels), np.uint8) for side in sides]
 
-        def fill(start: int) -> None:
-            for row in range(start, min(start + _IMAGES_PER_TASK, len(indices))):
+        def fill(first: int) -> None:
+            for row in range(first, len(indices), self._n_threads):
                 pixels = domain.read(int(indices[row]))
                 for view, side in zip(views, sides, strict=True):
                     view[row] = resize(pixels, side)
 
-        list(self._loaders.map(fill, range(0, len(indices), _IMAGES_PER_TASK)))
+        list(self._loaders.map(fill, range(self._n_threads)))
         return views
 
     def _path(self, domain: Domain, side: int) -> Path:
@@ -78,9 +84,7 @@ class ImageCache:
         return self._folder / f"{domain.fingerprint}-{self._image_size}-{side}.npy"
 
     def _fits(self, side: int) -> bool:
-        """Runs read two sizes at random, so both should stay in the page cache with room to spare."""
-        needed = self._n_images * side * side * self._channels
-        return 3 * needed <= min(memory_bytes(), shutil.disk_usage(self._folder).free)
+        return fits(self._n_images * side * side * self._channels, shutil.disk_usage(self._folder).free)
 
     def _store(self, domain: Domain, sides: Sequence[int]) -> None:
         with FileLock(self._folder / f"{domain.fingerprint}.lock"), ExitStack() as stack:
@@ -99,7 +103,7 @@ class ImageCache:
                     file.write(view.data)
 
     def _decode_all(self, domain: Domain, sides: Sequence[int]) -> Iterator[list[np.ndarray]]:
-        chunk = _IMAGES_PER_TASK * MAX_LOADER_THREADS
+        chunk = _IMAGES_PER_CHUNK
         for start in tqdm(range(0, len(domain), chunk), f"Decoding {domain.name}", leave=False, disable=None):
             interruption.check()
             yield self.decode(domain, np.arange(start, min(start + chunk, len(domain))), sides)

@@ -75,7 +75,7 @@ class CdSprites(Dataset):
         share = SPRITES // len(self.domain_names)
         if (self.options.images_per_domain or 0) > share:
             raise UserError(f"dataset_options.images_per_domain: {self.name} has at most {share}")
-        self.expected_images = (self.options.images_per_domain or share) * len(self.domain_names)
+        self.expected_sizes = [self.options.images_per_domain or share] * len(self.domain_names)
 
     def load(self, trial_seed: int) -> Contents:
         palette_file, sprites_file, split_file = self._authors_files()

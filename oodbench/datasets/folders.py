@@ -26,7 +26,7 @@ class ImageFolder(Dataset):
     def __init__(self, ref: DatasetRef) -> None:
         super().__init__(ref)
         self.domain_names = list(self.counts)
-        self.expected_images = sum(count or 0 for count in self.counts.values())
+        self.expected_sizes = [count or 0 for count in self.counts.values()]
 
     def load(self, trial_seed: int) -> Contents:
         skipped: list[str] = []

@@ -3,6 +3,7 @@
 import csv
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,8 +24,9 @@ class Manifest(Dataset):
         self._path = Path(ref.name)
         self.name = self._path.stem
         self._rows = list(_read_rows(self._path))
-        self.expected_images = len(self._rows)
-        self.domain_names = sorted({domain for _, _, domain, _ in self._rows}, key=name_key)
+        sizes = Counter(domain for _, _, domain, _ in self._rows)
+        self.domain_names = sorted(sizes, key=name_key)
+        self.expected_sizes = [sizes[name] for name in self.domain_names]
         refuse_twins(self.domain_names)
         if len(self.domain_names) < 2:
             raise UserError(f"{self._path} should list two or more domains")

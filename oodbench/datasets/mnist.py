@@ -14,6 +14,7 @@ from oodbench.errors import UserError
 from oodbench.hashing import digest, seed_hash
 
 _SIDE = 28
+_DIGITS = 70_000
 Reader = Callable[[int], np.ndarray]
 
 
@@ -23,7 +24,6 @@ class _MNISTDomains(Dataset):
     varies_by_trial = True
     checkpoint_freq = 100
     default_image_size = _SIDE
-    expected_images = 70_000
     classes: tuple[str, ...]
 
     def make_domain(
@@ -42,10 +42,8 @@ class _MNISTDomains(Dataset):
             labels, read = self.make_domain(env, images[share], digits[share], random)
             sizes = np.full((len(share), 2), _SIDE)
             domains.append(Domain(name, labels.astype(np.int64), digest(fingerprint, trial_seed, env), read, sizes))
-        partial = [f"built from {len(digits):,} digits, not all {self.expected_images:,}"]
-        return Contents(
-            self.classes, domains, fingerprint, differences=partial if len(digits) != self.expected_images else ()
-        )
+        partial = [f"built from {len(digits):,} digits, not all {_DIGITS:,}"]
+        return Contents(self.classes, domains, fingerprint, differences=partial if len(digits) != _DIGITS else ())
 
 
 @DATASETS.register
@@ -54,6 +52,7 @@ class ColoredMNIST(_MNISTDomains):
 
     domain_names = ("+90%", "+80%", "-90%")
     classes = ("5 to 9", "0 to 4")
+    expected_sizes = (_DIGITS // 3,) * 3
     channels = 2
     label_noise = 0.25
     colour_noise = (0.1, 0.2, 0.9)
@@ -73,6 +72,7 @@ class RotatedMNIST(_MNISTDomains):
 
     domain_names = ("0", "15", "30", "45", "60", "75")
     classes = tuple("0123456789")
+    expected_sizes = (_DIGITS // 6,) * 6
     channels = 1
 
     def make_domain(

@@ -1,8 +1,11 @@
 """The dry run: a sweep's jobs and the disk that they need, found without the data."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 
-from oodbench.datasets import DatasetRef, open_dataset
+from oodbench.datasets import Dataset, DatasetRef, open_dataset
+from oodbench.datasets.cache import fits
 from oodbench.jobs.graph import STAGES, Job
 from oodbench.jobs.planning import plan_sweep
 from oodbench.jobs.sweep_file import Sweep
@@ -10,6 +13,7 @@ from oodbench.networks import PARAMETER_COUNTS
 
 _SELECTABLE_CHECKPOINTS = 4
 """Typical: the last one, and three on the Pareto front."""
+_WITH_AUGMENTED_COPY = 2.3
 _STABLE_DIFFUSION_BYTES = 3_440_000_000
 _LORA_BYTES_PER_RANK = 800_000
 _UNET_BYTES = {"small": 4_000_000, "paper": 143_000_000}
@@ -18,39 +22,38 @@ _UNET_BYTES = {"small": 4_000_000, "paper": 143_000_000}
 def dry_run(sweep: Sweep) -> str:
     jobs = plan_sweep(sweep, read_data=False).jobs
     counts = Counter(job.stage for job in jobs)
+    refs = {job.data["ref"]["name"]: job.data["ref"] for job in jobs}
+    datasets = {name: open_dataset(DatasetRef.parse(ref)) for name, ref in refs.items()}
     disk = Counter[str]()
-    transfers: dict[tuple[str, int, str], float] = {}
+    transfers: dict[tuple[str, int], int] = {}
     for job in jobs:
+        dataset, spec = datasets[job.data["ref"]["name"]], job.spec
         if job.stage == "transfer":
-            # Every algorithm shares the same transferred images.
-            transfers |= {
-                (source, job.spec["target"], str(job.spec["variant"])): _transfer_bytes(job)
-                for _, source in job.spec["sources"]
-            }
+            # All algorithms share them. This counts a whole target once for each source model.
+            size = _pixels(dataset, [spec["target"]], spec["variant"]["denoiser"].get("image_size"))
+            transfers |= {(source, spec["target"]): size for _, source in spec["sources"]}
         else:
-            disk[job.stage] += round(_bytes(job))
-    disk["transfer"] = round(sum(transfers.values()))
+            disk[job.stage] += _bytes(job, dataset)
+    disk["transfer"] = sum(transfers.values())
     lines = [f"{'stage':<10} {'jobs':>8}  disk, roughly"]
     lines += [f"{stage:<10} {counts[stage]:>8,}  {disk[stage] / 1e9:,.2f} GB" for stage in STAGES if counts[stage]]
     lines.append(f"{'total':<10} {len(jobs):>8,}  {disk.total() / 1e9:,.2f} GB")
-    lines.append(
-        f"Prepare fills the image cache, unless the data is large enough to stream; the rest goes to {sweep.folder}."
-    )
+    lines.append(f"The prepare stage fills the image cache; the rest goes to {sweep.folder}.")
+    if unsized := [dataset.name for dataset in datasets.values() if not all(dataset.expected_sizes or [0])]:
+        lines.append(f"This leaves out images of {', '.join(unsized)}, whose number only the data can tell.")
     return "\n".join(lines)
 
 
-def _domain_bytes(job: Job, side: int | None) -> tuple[float, int]:
-    """The pixels of an average domain, and the number of domains. Zero where only the data could tell."""
-    dataset = open_dataset(DatasetRef.parse(job.data["ref"]))
-    n_domains = len(dataset.domain_names)
-    return dataset.expected_images / n_domains * (side or dataset.image_size) ** 2 * dataset.channels, n_domains
+def _pixels(dataset: Dataset, envs: Sequence[int], side: int | None = None) -> int:
+    images = sum(size for env, size in enumerate(dataset.expected_sizes) if env in envs)
+    return images * (side or dataset.image_size) ** 2 * dataset.channels
 
 
-def _bytes(job: Job) -> float:
+def _bytes(job: Job, dataset: Dataset) -> int:
     spec = job.spec
     if job.stage == "prepare":
-        per_domain, n_domains = _domain_bytes(job, None)
-        return per_domain * n_domains * (2.3 if spec["augmented"] else 1)
+        view = _pixels(dataset, range(len(dataset.domain_names)))
+        return round(view * (_WITH_AUGMENTED_COPY if spec["augmented"] else 1)) if fits(view, math.inf) else 0
     if job.stage == "train":
         recorded = 2 + spec["protocol"]["steps"] // spec["protocol"]["checkpoint_freq"]
         kept = {"none": 0, "selectable": min(recorded, _SELECTABLE_CHECKPOINTS), "all": recorded}[spec["keep"]]
@@ -59,12 +62,7 @@ def _bytes(job: Job) -> float:
         return 0
     denoiser = spec["denoiser"]
     if denoiser["kind"] == "exact":
-        return len(spec["envs"]) * _domain_bytes(job, denoiser.get("image_size"))[0]
+        return _pixels(dataset, spec["envs"], denoiser.get("image_size"))
     if denoiser["kind"] == "ddpm":
         return _UNET_BYTES["paper" if denoiser.get("pretrained") else denoiser.get("preset", "small")]
     return _LORA_BYTES_PER_RANK * denoiser.get("lora_rank", 0) or _STABLE_DIFFUSION_BYTES
-
-
-def _transfer_bytes(job: Job) -> float:
-    """One source model's transfers of a whole target at one start time."""
-    return _domain_bytes(job, job.spec["variant"]["denoiser"].get("image_size"))[0]

@@ -6,7 +6,9 @@ submits the next part, so the sweep goes on without the user.
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from oodbench.jobs.slurm_task import Task
 _OVER_A_LIMIT = re.compile(r"submit limit|MaxSubmit|temporarily unavailable", re.IGNORECASE)
 _RELAY_MINUTES = 30
 _RELAY_WAIT_SECONDS = 600
+_RETRY_SECONDS = 30
 
 
 class _NoRoom(UserError):
@@ -50,16 +53,20 @@ def submit(root: Path, plan: Plan, ledger: Ledger) -> int:
         ledger.relay = None
         ledger.save()
         return 0
-    waited_for = [task for task in ledger.tasks if task in ledger.alive]
-    condition = f"dependency=afterany:{array_of(waited_for[0])}" if waited_for else "starttime=now+60"
+    # The question marks make it start when any one array has ended.
+    arrays = dict.fromkeys(f"afterany:{array_of(task)}" for task in ledger.tasks if task in ledger.alive)
+    condition = f"dependency={'?'.join(arrays)}" if arrays else "starttime=now+60"
     slurm_command("scontrol", "update", f"jobid={relay}", condition)
     slurm_command("scontrol", "release", relay)
     return left
 
 
 def _relay(root: Path) -> None:
-    with store.sole_launcher(root, _RELAY_WAIT_SECONDS):
-        submit(root, Plan.load(root), Ledger(root))
+    while True:  # Until its own time limit, if the user's other jobs leave no room even for the next relay.
+        with suppress(_NoRoom), store.sole_launcher(root, _RELAY_WAIT_SECONDS):
+            submit(root, Plan.load(root), Ledger(root))
+            return
+        time.sleep(_RETRY_SECONDS)
 
 
 class _Submitter:

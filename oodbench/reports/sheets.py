@@ -68,18 +68,17 @@ class Sheet:
         self._groups = {(g.slot.algorithm, Column(g.slot.train_envs, g.target), g.slot.trial_seed): g for g in groups}
         self.algorithms = sorted({group.slot.algorithm for group in groups}, key=lambda name: (name != "ERM", name))
         self.trials = sorted({group.slot.trial_seed for group in groups})
-        self.holds_out_one = all(len(group.slot.test_envs) == 1 for group in groups) and len(
-            {(g.slot.train_envs, g.target) for g in groups}
-        ) == len({g.target for g in groups})
-        order = (lambda column: column.target) if self.holds_out_one else None
-        self.columns = sorted({column for _, column, _ in self._groups}, key=order)
+        columns = {column for _, column, _ in self._groups}
+        # Leave-one-out, or a dataset with one fixed split: the target alone names a column.
+        n_training, n_domains = len(groups[0].slot.train_envs), len(self.protocol.domains)
+        self._by_target = n_training + 1 == n_domains or (len(columns) == 1 and n_training > 1)
+        self.columns = sorted(columns, key=(lambda column: column.target) if self._by_target else None)
         self._cells: dict[tuple[str, str, str | None, Column], Cell] = {}
 
     def label(self, column: Column) -> str:
         names = self.protocol.domains
         sources = "+".join(names[env] for env in column.train_envs)
-        needs_sources = not self.holds_out_one or (len(column.train_envs) == 1 and len(names) > 2)
-        return f"{sources} → {names[column.target]}" if needs_sources else names[column.target]
+        return names[column.target] if self._by_target else f"{sources} → {names[column.target]}"
 
     @property
     def absent_targets(self) -> list[str]:

@@ -122,6 +122,7 @@ def test_the_train_command_takes_domainbed_s_flags_and_guards_its_folder(images,
     args = json.loads(before.splitlines()[0])["args"]
     assert (args["train_envs"], args["test_envs"], args["trial_seed"], args["seed"]) == ([1], [0, 2], 4, 7)
     assert [cell["test_domain"] for cell in Report(tmp_path, ["validation"]).cells()] == ["a", "c"]
+    assert Report(tmp_path).tables()[0].header[1:3] == ["b → a", "b → c"]
     assert train.main([*flags, "--seed", "7"]) == 0
     with pytest.raises(UserError, match="holds another run"):
         train.main([*flags, "--seed", "8"])
