@@ -88,7 +88,9 @@ class Collection:
         for entry in expected.entries.values():
             if entry.variant is not None and (group := groups.get(_group_slot(entry.slot, entry.target))):
                 group.dsi_rules[entry.variant] = entry.rules
-        for record in _read_dsi(root, set(expected.superseded), notes):
+        # Of two results for one place, the one that a launch still expects comes last and stays.
+        found = _read_dsi(root, set(expected.superseded), notes)
+        for record in sorted(found, key=lambda record: layout.job_key("dsi", record.folder.name) in expected.entries):
             if group := groups.get(_group_slot(as_slot(record.values["slot"]), record.values["target"])):
                 group.dsi[record.values["variant"]] = record
                 group.dsi_rules[record.values["variant"]] = tuple(record.values["rules"])

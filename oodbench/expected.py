@@ -17,14 +17,23 @@ class Entry(NamedTuple):
     slot: Slot
     hparams_seed: int | None = None
     auxiliary: bool = False
-    code: str | None = None
+    split: str = ""
+    search: str | None = None
+    """Identifies the algorithm's code, fixed values, ranges and grid. None for DSI."""
     variant: str | None = None
     target: int | None = None
     rules: tuple[str, ...] = ()
 
     @property
-    def place(self) -> tuple[Any, ...]:
-        return self.slot, self.hparams_seed, self.auxiliary, self.variant, self.target
+    def row(self) -> tuple[Any, ...]:
+        return self.slot.protocol, self.slot.algorithm, self.split, self.variant
+
+    @property
+    def places(self) -> set[tuple[Any, ...]]:
+        """What it fills, whatever else it was tested on."""
+        targets = self.slot.test_envs if self.target is None else [self.target]
+        where = (self.row, self.slot.train_envs, self.slot.trial_seed, self.hparams_seed, self.auxiliary)
+        return {(*where, target) for target in targets}
 
 
 @dataclass
@@ -57,17 +66,18 @@ class Expected:
         return cls(entries, saved["protocols"], saved["superseded"], saved["selection"], saved["rule_settings"])
 
     def inherit(self, earlier: "Expected", root: Path) -> None:
-        """Keep what earlier launches in the folder finished, unless this one redoes it differently."""
-        places = {entry.place for entry in self.entries.values()}
-        code = {entry.slot.algorithm: entry.code for entry in self.entries.values() if entry.variant is None}
+        """Keep what earlier launches in the folder asked for, unless this one restates it."""
+        places = {place for entry in self.entries.values() for place in entry.places}
+        searches = {entry.row: entry.search for entry in self.entries.values()}
+        leftovers = {key: entry for key, entry in earlier.entries.items() if key not in self.entries}
+        finished = {key for key in leftovers if (root / key / layout.DONE).exists()}
+        # A protocol that was given up before any result should not haunt the tables.
+        protocols = {*self.protocols, *(leftovers[key].slot.protocol for key in finished)}
         superseded = set(earlier.superseded)
-        for key, entry in earlier.entries.items():
-            if key in self.entries:
-                continue
-            edited = entry.variant is None and code.get(entry.slot.algorithm, entry.code) != entry.code
-            if entry.place in places or edited:
+        for key, entry in leftovers.items():
+            if entry.places <= places or searches.get(entry.row, entry.search) != entry.search:
                 superseded.add(key)
-            elif (root / key / layout.DONE).exists():
+            elif key in finished or (entry.row not in searches and entry.slot.protocol in protocols):
                 self.entries[key] = entry
                 self.protocols[entry.slot.protocol] = earlier.protocols[entry.slot.protocol]
         self.superseded = sorted(superseded - set(self.entries))

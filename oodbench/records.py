@@ -1,7 +1,7 @@
 """Reading training runs, ours and DomainBed's."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,10 +39,15 @@ class Run:
     hparams: dict[str, Any]
     auxiliary: bool
     """Trained only so that the leave-one-out rule can score another run."""
+    precision: str
     diverged: bool
     cut_short: bool
     """Its last line is half written."""
     checkpoints: list[Record]
+
+    @cached_property
+    def hparams_text(self) -> str:
+        return str(sorted(self.hparams.items()))
 
 
 def read_run(folder: Path) -> Run:
@@ -69,6 +74,7 @@ def read_run(folder: Path) -> Run:
             hparams_seed=args["hparams_seed"],
             hparams=first["hparams"],
             auxiliary=args.get("auxiliary", len(test_envs) == 2),
+            precision=first.get("environment", {}).get("precision", "fp32"),
             diverged=(folder / layout.DIVERGED).exists(),
             cut_short=len(records) == len(lines),
             checkpoints=_last_attempt(records, path),

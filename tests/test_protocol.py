@@ -1,6 +1,7 @@
 """Splits, draws and seeds equal DomainBed's."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -59,6 +60,12 @@ def test_a_grid_applies_to_the_algorithms_that_have_its_keys():
     coral = [(spec["hparams"]["lr"], spec["hparams"]["mmd_gamma"]) for spec in planned if spec["algorithm"] == "CORAL"]
     assert coral == [(1e-4, 1), (1e-4, 0.1), (5e-5, 1), (5e-5, 0.1)] * 2
     assert len({spec["seed"] for spec in planned}) == len(planned) == 12
+
+
+def test_one_algorithm_s_grid_leaves_the_others_their_draws_and_a_flag_overrides_it(tmp_path):
+    (tmp_path / "sweep.toml").write_text("algorithms = ['ERM', 'CORAL']\nper_algorithm.CORAL.grid.lr = [0.1, 0.2]")
+    assert Counter(spec["algorithm"] for spec in runs(file=tmp_path / "sweep.toml")) == {"ERM": 20, "CORAL": 2}
+    assert {spec["hparams"]["lr"] for spec in runs(file=tmp_path / "sweep.toml", hparams={"lr": 0.5})} == {0.5}
 
 
 def test_a_stated_range_replaces_the_built_in_one():

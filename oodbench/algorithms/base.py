@@ -188,16 +188,23 @@ class Algorithm:
         return {**self.modules().state_dict(), **tensors}
 
     def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
-        for name, tensor in self.weights().items():
-            tensor.copy_(weights[name])
+        live = self.weights()
+        for name in live.keys() | weights.keys():
+            if name in live and live[name].shape == weights[name].shape:
+                live[name].copy_(weights[name])
+            elif "." not in name:  # A tensor that a step first creates, or resizes.
+                setattr(self, name, weights[name].to(self.task.device))
+            else:
+                raise UserError(f"the saved {name} does not fit {type(self).__name__}; create its module in build()")
 
     def state_dict(self) -> dict[str, Any]:
         """What training needs to go on exactly."""
         optimizers = self._attributes(torch.optim.Optimizer)
+        scalars = {name: value.item() for name, value in self._attributes(np.generic).items()}
         return {
             "weights": self.weights(),
             "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
-            "numbers": {**self._attributes(int), **self._attributes(float)},
+            "numbers": {**self._attributes(int), **self._attributes(float), **scalars},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -33,7 +33,11 @@ class MIRO(Algorithm):
 
     def objective(self, batch: Batch) -> Objective:
         targets: dict[int, torch.Tensor] = {}
-        with torch.no_grad(), self.pretrained.eval().hooked(targets.__setitem__):
+
+        def keep(stage: int, maps: torch.Tensor) -> None:
+            targets[stage] = maps.clone()  # Some backbones go on to change a stage's output in place.
+
+        with torch.no_grad(), self.pretrained.eval().hooked(keep):
             self.pretrained(batch.x)
         terms = []
 

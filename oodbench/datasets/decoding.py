@@ -5,9 +5,10 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from oodbench.errors import UserError
 
@@ -15,7 +16,16 @@ MAX_PIXELS = 120_000_000
 _MIN_DECODED_SIDE = 512
 _JPEG_END = b"\xff\xd9"
 _MISSING_GREY = 128
-_QUARTER_TURNS = (5, 6, 7, 8)
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation. Pillow's `exif_transpose` also rewrites the other tags, and fails on damaged ones."""
 
 log = logging.getLogger(__name__)
 truncated_files: set[str] = set()
@@ -30,8 +40,7 @@ def upright_size(data: bytes, name: str) -> tuple[int, int]:
     """Width and height from the header, after EXIF rotation."""
     with _named_errors(name):
         image = _open(data)
-        # Asking a PNG for EXIF data that its header lacks would decode the whole image.
-        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        turned = _orientation(image) in (5, 6, 7, 8)
         return (image.height, image.width) if turned else image.size
 
 
@@ -81,10 +90,16 @@ def _open(data: bytes) -> Image.Image:
     return image
 
 
+def _orientation(image: Image.Image) -> Any:
+    """Asking a PNG for EXIF data that its header lacks would decode it whole. Pillow turns TIFFs itself."""
+    return image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else None
+
+
 def _pixels(data: bytes, min_side: int) -> np.ndarray:
     image = _open(data)
     image.draft(None, (min_side, min_side))
-    ImageOps.exif_transpose(image, in_place=True)
+    if (orientation := _orientation(image)) in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[orientation])
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):

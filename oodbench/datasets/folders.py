@@ -84,6 +84,12 @@ class OwnFolder(Dataset):
             folders = [child for child in layouts.subfolders(root) if layouts.has_classes(child)]
         if not folders:
             raise UserError(f"{ref.name} should hold two or more domains, as domain/class/image")
+        if all(folder.name.lower() in layouts.SPLIT_NAMES for folder in folders):
+            nested = (child for folder in folders for child in layouts.subfolders(folder) if layouts.has_classes(child))
+            if example := next(nested, None):
+                raise UserError(
+                    f"{example} looks like split/domain; give a folder of domain/class/image, or a CSV file"
+                )
         self._folders = sorted(folders, key=lambda folder: name_key(folder.name))
         self._strays = [child for child in layouts.subfolders(root) if child not in folders]
         self.domain_names = [unicodedata.normalize("NFC", folder.name) for folder in self._folders]

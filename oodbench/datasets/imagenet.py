@@ -15,7 +15,9 @@ _WNID = re.compile(r"n\d{8}", re.IGNORECASE)
 
 
 def _holds_classes(folder: Path) -> bool:
-    return any(_WNID.fullmatch(child.name) for child in layouts.subfolders(folder))
+    """Kaggle's copy has a like tree of annotations beside the images."""
+    classes = [child for child in layouts.subfolders(folder) if _WNID.fullmatch(child.name)]
+    return any(layouts.is_image(path) for child in classes[:3] for path in layouts.walk_files(child))
 
 
 class _ImageNetRendition(ImageFolder):

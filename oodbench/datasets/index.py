@@ -5,6 +5,7 @@ import os
 import unicodedata
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -37,13 +38,17 @@ def index_files(
     """
     classes = _class_names(files, spellings)
     label_of = {name_key(name): label for label, name in enumerate(classes)}
-    domains, remarks = [], []
+    domains, remarks, checksums = [], [], {}
     for name, by_class in files.items():
         by_label = dict(sorted((label_of[name_key(key)], paths) for key, paths in by_class.items()))
         labels = np.repeat(list(by_label), [len(paths) for paths in by_label.values()])
-        domains.append(_domain(dataset, name, [p for paths in by_label.values() for p in paths], labels))
+        domain, checksums[name] = _domain(dataset, name, [p for paths in by_label.values() for p in paths], labels)
+        domains.append(domain)
         if absent := [classes[label] for label in range(len(classes)) if label not in by_label]:
             remarks.append(f"{name} has no images of {', '.join(absent[:5])}{' ...' * (len(absent) > 5)}")
+    for first, second in combinations(checksums, 2):
+        if shared := len(checksums[first] & checksums[second]):
+            remarks.append(f"{first} and {second} share {shared} identical files")
     if skipped:
         remarks.append(f"left out {len(skipped)} files that are not images of a class, such as {skipped[0]}")
     if len(classes) < 2:
@@ -65,7 +70,7 @@ def _class_names(files: Mapping[str, FilesByClass], spellings: Sequence[str] | N
     return sorted(known.get(key, name.lower()) for key, name in names.items())
 
 
-def _domain(dataset: Dataset, name: str, paths: list[str], labels: np.ndarray) -> Domain:
+def _domain(dataset: Dataset, name: str, paths: list[str], labels: np.ndarray) -> tuple[Domain, set[bytes]]:
     stamps = np.fromiter((_stamp(os.stat(path)) for path in paths), np.dtype((np.int64, 3)), len(paths))
     signature = hashlib.sha256(os.fsencode("\0".join(paths)) + stamps.tobytes()).hexdigest()[:20]
     entries = _kept_index(Path(dataset.ref.cache_dir, "index", f"{signature}.npy"), name, paths)
@@ -78,7 +83,7 @@ def _domain(dataset: Dataset, name: str, paths: list[str], labels: np.ndarray) -
                 raise UserError(f"{paths[image]} changed after it was indexed; launch again")
             return decode(file.read(), paths[image], dataset.image_size)
 
-    return Domain(name, labels, fingerprint[:20], read, entries["size"])
+    return Domain(name, labels, fingerprint[:20], read, entries["size"]), set(entries["checksum"].tolist())
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:

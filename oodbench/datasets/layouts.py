@@ -1,7 +1,9 @@
 """Finding domains, classes and image files in folders as users have them."""
 
+import filecmp
 import os
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -9,9 +11,9 @@ from oodbench.datasets.base import name_key
 from oodbench.errors import UserError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-MAX_NESTING = 3
+MAX_NESTING = 4
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
-_SPLIT_FOLDERS = {"train", "val", "crossval", "test", "full"}
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "crossval", "test", "testing", "full"}
 
 FilesByClass = dict[str, list[str]]
 
@@ -60,12 +62,26 @@ def scan_domain(folder: Path, skipped: list[str]) -> FilesByClass:
     """Images by class folder name. Files that are left out are added to `skipped`."""
     found: FilesByClass = {}
     parts = _split_folders(folder) or [folder]
+    parts_are_splits = parts != [folder]
+    has_full = parts_are_splits and parts[0].name.lower() == "full"
     for part in parts:
         for entry in _visible(part):
             if entry.is_dir():
                 files = list(walk_files(entry.path))
                 skipped.extend(path for path in files if not is_image(path))
-                if images := [path for path in files if is_image(path)]:
+                images = [path for path in files if is_image(path)]
+                if (
+                    images
+                    and not parts_are_splits
+                    and entry.name.lower() in SPLIT_NAMES
+                    and has_classes(Path(entry.path))
+                ):
+                    raise UserError(
+                        f"{entry.path} looks like a split, but has classes beside it; move one or the other"
+                    )
+                if images and has_full and part != parts[0]:
+                    images = _not_among(images, found.get(entry.name, []))
+                if images:
                     found.setdefault(entry.name, []).extend(images)
             elif not os.path.exists(entry.path):
                 raise UserError(f"{entry.path} is a link to something that does not exist")
@@ -80,11 +96,20 @@ def scan_domain(folder: Path, skipped: list[str]) -> FilesByClass:
 
 
 def _split_folders(folder: Path) -> list[Path]:
-    """Dassl's `train`, `val` and `test` inside a domain. `full` repeats the others."""
+    """Dassl's `train`, `val` and `test` inside a domain. `full` repeats some or all of them, and comes first."""
     children = subfolders(folder)
-    if not all(child.name.lower() in _SPLIT_FOLDERS and has_classes(child) for child in children):
+    splits = [child for child in children if child.name.lower() in SPLIT_NAMES and has_classes(child)]
+    if not splits or any(is_image(path) for child in children if child not in splits for path in walk_files(child)):
         return []
-    return [child for child in children if child.name.lower() == "full"] or children
+    return sorted(splits, key=lambda split: split.name.lower() != "full")
+
+
+def _not_among(paths: list[str], known: list[str]) -> list[str]:
+    """By content, since the splits name their copies differently."""
+    by_size = defaultdict(list)
+    for path in known:
+        by_size[os.path.getsize(path)].append(path)
+    return [p for p in paths if not any(filecmp.cmp(p, twin, shallow=False) for twin in by_size[os.path.getsize(p)])]
 
 
 def children_named(folder: Path, names: Sequence[str]) -> list[Path]:

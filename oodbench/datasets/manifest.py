@@ -56,12 +56,11 @@ def _read_rows(path: Path) -> Iterator[tuple[int, str, str, str]]:
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from None
     start, delimiter, header = _find_header(path, lines)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
+    for line, row in _parse(path, lines, start, delimiter):
         cells = [cell.strip() for cell in row]
         if not any(cells) or [cell.lower() for cell in cells] == header:
             continue
-        where = f"{path}, line {start + reader.line_num}"
+        where = f"{path}, line {line}"
         if any(cells[len(header) :]):
             raise UserError(f"{where}: more cells than columns; quote values that contain {delimiter!r}")
         values = dict(zip(header, cells, strict=False))
@@ -71,7 +70,19 @@ def _read_rows(path: Path) -> Iterator[tuple[int, str, str, str]]:
             if any(character < " " for character in values[column]):
                 raise UserError(f"{where}: the {column} {values[column]!r} holds a control character")
         domain, label = (unicodedata.normalize("NFC", values[column]) for column in ("domain", "label"))
-        yield start + reader.line_num, values["path"], domain, label
+        yield line, values["path"], domain, label
+
+
+def _parse(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Strictly, or one stray quote would swallow the rows after it."""
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = start + 1
+    try:
+        for row in reader:
+            yield line, row
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: its quotes do not match ({error})") from None
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
+from huggingface_hub import file_exists
 from torch import Tensor
 
 from oodbench import interruption
@@ -121,7 +122,7 @@ def load_stable_diffusion(
     shared_unet = None
     denoisers: dict[str, Denoiser] = {}
     for number, (name, model) in enumerate(models.items()):
-        is_lora = Path(model, _LORA_FILE).exists()
+        is_lora = Path(model, _LORA_FILE).exists() if Path(model).is_dir() else file_exists(model, _LORA_FILE)
         is_pipeline = Path(model, "vae").is_dir() or not Path(model).is_dir()
         base = model if is_pipeline and not is_lora else settings.pretrained
         if base not in bases:

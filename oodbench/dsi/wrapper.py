@@ -93,7 +93,7 @@ class DSI:
 
     def _classify(self, images: Tensor) -> Tensor:
         weight = next(self.classifier.parameters(), None) if isinstance(self.classifier, nn.Module) else None
-        return self.classifier(images if weight is None else images.to(weight.device)).cpu()
+        return self.classifier(images if weight is None else images.to(weight)).cpu()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from oodbench.datasets import Contents, DatasetRef, open_dataset
 from oodbench.errors import UserError
-from oodbench.hashing import digest, seed_hash
+from oodbench.hashing import digest, model_checksum, seed_hash
 from oodbench.hparams import Hparams
 from oodbench.jobs.graph import Job
 from oodbench.jobs.sweep_file import Sweep
@@ -120,6 +120,7 @@ class DatasetPlan:
         trial_seed: int,
         hparams_seed: int,
         hparams: Hparams,
+        search: str,
         needs: list[str],
         seed: int | None = None,
     ) -> Job:
@@ -146,7 +147,7 @@ class DatasetPlan:
         job_id = digest("train", protocol_id, spec)
         label = f"{algorithm} on {self.describe(holdout)}, draw {hparams_seed}, trial {trial_seed}"
         # Delta stays out of the id: the per-feature measures are stored, and any delta can be applied to them.
-        spec |= {"protocol": protocol, "delta": sweep.variation.delta}
+        spec |= {"protocol": protocol, "delta": sweep.variation.delta, "search": search}
         return Job("train", job_id, label, spec, self.data(trial_seed), needs)
 
     def describe(self, holdout: Holdout) -> str:
@@ -159,6 +160,10 @@ class DatasetPlan:
         key = tuple(network.values())
         if key not in self._protocols:
             check_backbone(network["backbone"], network["pretrained"])
+            if (folder := network["backbone"].removeprefix("local-dir:")) != network["backbone"]:
+                if not Path(folder).is_dir():
+                    raise UserError(f"the backbone's folder {folder} does not exist")
+                network["weights"] = model_checksum(Path(folder))
             sweep, dataset, contents = self.sweep, self.dataset, self.contents(trial_seed)
             protocol = Protocol(
                 dataset=dataset.name,

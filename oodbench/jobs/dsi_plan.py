@@ -1,14 +1,14 @@
 """The diffusion, select, transfer and dsi jobs that follow one algorithm's runs."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from oodbench.diffusion.settings import MAX_EXACT_BYTES
 from oodbench.dsi.settings import ORIGINAL, SOURCES, Cascade, Variant
 from oodbench.errors import UserError, unknown
-from oodbench.hashing import digest, file_checksum, seed_hash
+from oodbench.hashing import digest, model_checksum, seed_hash
 from oodbench.jobs.dataset_plan import DatasetPlan, Holdout
 from oodbench.jobs.graph import Job
 from oodbench.selection.rules import tuning_part
@@ -84,25 +84,31 @@ def dsi_jobs(plan: DatasetPlan, holdout: Holdout, target: int, runs: Sequence[Jo
 def _groups(plan: DatasetPlan, variant: Variant, holdout: Holdout) -> dict[str, list[int]]:
     """The training domains of each source model, by the model's name. Ungrouped domains stand alone."""
     groups: dict[str, list[int]]
-    valid: set[str]
+    whole: dict[str, list[int]]
     if variant.groups == POOLED:
-        groups, valid = {POOLED: holdout.train_envs}, {POOLED}
+        ever_trained_on = {env for other in plan.holdouts() if not other.auxiliary for env in other.train_envs}
+        groups, whole = {POOLED: holdout.train_envs}, {POOLED: sorted(ever_trained_on)}
     else:
         stated = [] if isinstance(variant.groups, str) else [plan.indices(list(group)) for group in variant.groups]
         grouped = [env for group in stated for env in group]
         if len(grouped) != len(set(grouped)):
             raise UserError("a domain is in two of DSI's groups")
         every = sorted([*stated, *([env] for env in range(len(plan.names)) if env not in grouped)])
-        names = ["+".join(plan.names[env] for env in group) for group in every]
-        present = ([env for env in group if env in holdout.train_envs] for group in every)
-        groups, valid = {name: envs for name, envs in zip(names, present, strict=True) if envs}, set(names)
-        if reserved := valid & {ORIGINAL, SOURCES}:
+        whole = {"+".join(plan.names[env] for env in group): group for group in every}
+        present = {name: [env for env in group if env in holdout.train_envs] for name, group in whole.items()}
+        groups = {name: envs for name, envs in present.items() if envs}
+        if reserved := set(whole) & {ORIGINAL, SOURCES}:
             raise UserError(f"DSI uses the name {min(reserved)!r} itself; rename that domain, or group it")
     for source in variant.models:
-        if source not in valid:
-            raise unknown("source model", source, valid)
+        if source not in whole:
+            raise unknown("source model", source, whole)
+        # A supplied model has seen all of its group, whichever part of it this holdout trains on.
+        if source in groups and groups[source] != whole[source]:
+            raise UserError(
+                f"the supplied model {source} would serve {plan.describe(holdout)}, whose test domain it may have seen"
+            )
     for members in [variant.members, *variant.choose.members]:
-        Cascade(members=members).check_members(list(valid))
+        Cascade(members=members).check_members(list(whole))
     return groups
 
 
@@ -114,6 +120,8 @@ def _diffusion_job(
     domains = [domain for env, domain in enumerate(plan.contents(trial_seed).domains) if env in envs]
     if denoiser.kind == "stable_diffusion" and dataset.channels != 3:
         raise UserError(f"Stable Diffusion needs RGB images, which {dataset.name}'s are not")
+    if denoiser.kind == "stable_diffusion" and plan.read_data and not all(map(find_spec, ["transformers", "peft"])):
+        raise UserError("Stable Diffusion needs transformers and peft: install oodbench's stable-diffusion extra")
     size = denoiser.image_size or dataset.image_size
     if denoiser.kind == "ddpm" and not denoiser.pretrained and size % 2 ** (len(denoiser.widths) - 1):
         raise UserError(
@@ -148,13 +156,4 @@ def _absolute(model: str) -> str:
 
 
 def _model_identity(model: str) -> str:
-    """A folder counts by its contents, so that it can move."""
-    if not Path(model).is_dir():
-        return model
-    files = sorted(path for path in Path(model).rglob("*") if path.suffix in (".json", ".safetensors"))
-    return digest([(str(path.relative_to(model)), _checksum(path, path.stat().st_mtime_ns)) for path in files])
-
-
-@cache
-def _checksum(path: Path, _version: int) -> str:
-    return file_checksum(path)
+    return model_checksum(Path(model)) if Path(model).is_dir() else model

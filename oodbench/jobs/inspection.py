@@ -19,7 +19,6 @@ from oodbench.jobs import store
 from oodbench.jobs.graph import STAGES, Plan
 from oodbench.jobs.slurm_queue import Ledger
 
-LAUNCHER_ADDRESS = layout.SWEEP / "launcher.json"
 _MAX_LISTED = 20
 _SECONDS_TO_STOP = 90
 
@@ -52,14 +51,24 @@ def describe_states(root: Path, plan: Plan, found: Mapping[str, store.State], le
         lines.append("Partial jobs went on without a failed run. Launching again retries it and redoes them.")
     if ledger.relay in ledger.alive:
         lines.append(f"SLURM job {ledger.relay} will submit the pending jobs.")
+    elif ledger.is_blind:
+        lines.append("Squeue is not on the PATH, so pending jobs may be queued on SLURM.")
+    elif ledger.relay and "pending" in found.values():
+        lines.append(f"SLURM job {ledger.relay} should have submitted the pending jobs, but has ended. Launch again.")
+    if ledger.stuck:
+        lines.append(
+            f"SLURM is holding jobs back ({', '.join(sorted(ledger.stuck))}). Cancel, fix it and launch again."
+        )
     return "\n".join(lines)
 
 
 def cancel(root: Path) -> str:
     Plan.load(root)
     ledger = Ledger(root)
+    if ledger.is_blind:
+        raise UserError("this sweep was submitted to SLURM, whose squeue is not on the PATH")
     if not ledger.alive and store.is_held(store.launcher_lock(root)):
-        address = read_json(root / LAUNCHER_ADDRESS)
+        address = read_json(root / store.LAUNCHER_ADDRESS)
         if address["host"] != socket.gethostname():
             raise UserError(f"the launcher runs on {address['host']}; cancel it there")
         os.kill(address["pid"], signal.SIGTERM)
@@ -79,6 +88,7 @@ def cancel(root: Path) -> str:
             ledger.tasks = {
                 task: keys for task, keys in ledger.tasks.items() if task in still_alive or task not in cancelled
             }
+            ledger.relay = None
             ledger.save()
     if cancelled:
         stopped += f"Cancelled {len(cancelled)} SLURM jobs. "
@@ -91,7 +101,7 @@ def delete_incomplete(root: Path, confirm: Callable[[int], bool]) -> int:
     with store.sole_launcher(root):
         found = store.states(root, plan, Ledger(root).scheduled())
         doomed = [root / key for key, state in found.items() if state not in (*store.FINISHED, *store.LIVE)]
-        doomed = [folder for folder in doomed if folder.exists()]
+        doomed = [folder for folder in doomed if folder.exists() and not (folder / layout.DONE).exists()]
         if not doomed or not confirm(len(doomed)):
             return 0
         deleted = 0

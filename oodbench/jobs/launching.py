@@ -1,15 +1,12 @@
 """Launching a sweep: plan it, record what is expected, and hand what is missing to a launcher."""
 
 import logging
-import os
-import socket
 
 from oodbench.errors import UserError
 from oodbench.expected import Entry, Expected, as_slot
-from oodbench.files import write_json
 from oodbench.jobs import store
 from oodbench.jobs.graph import Plan
-from oodbench.jobs.inspection import LAUNCHER_ADDRESS, describe_states
+from oodbench.jobs.inspection import describe_states
 from oodbench.jobs.local import run_locally, worker_environments
 from oodbench.jobs.planning import plan_sweep
 from oodbench.jobs.slurm_queue import Ledger, site_settings
@@ -29,16 +26,18 @@ def launch(sweep: Sweep) -> bool:
     environments = [] if on_slurm and site_settings() else worker_environments(sweep, plan)
 
     with store.sole_launcher(root):
-        write_json(root / LAUNCHER_ADDRESS, {"host": socket.gethostname(), "pid": os.getpid()})
         ledger = Ledger(root)
         if ledger.alive and not on_slurm:
             raise UserError(f"the sweep in {root} has jobs on SLURM; wait for them, or run 'cancel'")
-        expected_of(sweep, plan).save(root)
+        expected = expected_of(sweep, plan)
+        expected.save(root)
         plan.save(root)
         found = store.states(root, plan, ledger.scheduled())
         store.reopen(root, found)
         if ledger.tasks or ledger.relay:
-            ledger.cancel([task for task in ledger.alive if task == ledger.relay])
+            superseded = set(expected.superseded)
+            # The relay has no jobs of its own, and a new one takes its place.
+            ledger.cancel([task for task in ledger.alive if superseded.issuperset(ledger.tasks.get(task, ()))])
             ledger.forget(found)
             ledger.save()
         found |= {key: "pending" for key, state in found.items() if state == "partial"}
@@ -68,10 +67,12 @@ def expected_of(sweep: Sweep, plan: Plan) -> Expected:
         expected.protocols[key] = spec["protocol"]
         slot = as_slot([key, *(spec[name] for name in ("algorithm", "train_envs", "test_envs", "trial_seed"))])
         if job.stage == "train":
-            expected.entries[job.key] = Entry(slot, spec["hparams_seed"], spec["auxiliary"], spec["code"])
+            expected.entries[job.key] = Entry(
+                slot, spec["hparams_seed"], spec["auxiliary"], sweep.split, spec["search"]
+            )
         else:
             expected.entries[job.key] = Entry(
-                slot, variant=spec["name"], target=spec["target"], rules=tuple(spec["rules"])
+                slot, split=sweep.split, variant=spec["name"], target=spec["target"], rules=tuple(spec["rules"])
             )
     expected.inherit(Expected.load(sweep.folder), sweep.folder)
     return expected

@@ -63,7 +63,12 @@ def _trial_jobs(plan: DatasetPlan, searches: dict[str, HparamSearch], trial_seed
     holdouts = plan.holdouts()
     for algorithm, runs in draws.items():
         trained = [
-            (holdout, plan.train_job(algorithm, holdout, trial_seed, hparams_seed, hparams, [prepare.key]))
+            (
+                holdout,
+                plan.train_job(
+                    algorithm, holdout, trial_seed, hparams_seed, hparams, searches[algorithm].identity, [prepare.key]
+                ),
+            )
             for holdout in holdouts
             for hparams_seed, hparams in runs
         ]

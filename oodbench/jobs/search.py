@@ -10,8 +10,10 @@ from oodbench import hparams
 from oodbench.algorithms import ALGORITHMS
 from oodbench.datasets import Dataset
 from oodbench.errors import UserError, unknown
+from oodbench.hashing import digest, seed_hash
 from oodbench.hparams import Draw, Hparams
 from oodbench.jobs.sweep_file import Range, Search, Sweep
+from oodbench.plugins import code_version
 from oodbench.training.spec import SWAD_HPARAMS, SWAD_SUFFIX, algorithm_class
 
 DEFAULT_DRAWS = 20
@@ -32,7 +34,7 @@ class HparamSearch:
         layers: list[tuple[Search, set[str]]] = [(sweep, _every_name(dataset))]
         layers += [(sweep.per_dataset[dataset.name], layers[0][1])] if dataset.name in sweep.per_dataset else []
         layers += [(sweep.per_algorithm[name], set(space)) for name in _own_tables(sweep, algorithm)]
-        searched = set()
+        searched = {}
         for layer, valid in layers:
             fixed = _without_switches(layer.hparams)
             for name in _names(layer, fixed, valid) & set(space):
@@ -44,14 +46,14 @@ class HparamSearch:
                     self._grid[name] = layer.grid[name]
                 else:
                     space[name] = replace(space[name], draw=_draw(layer.search[name]))
-                    searched.add(name)
+                    searched[name] = layer.search[name].model_dump()
         self._space = space
         self._grid = dict(sorted(self._grid.items()))
         self._repeats = sweep.repeats
-        has_grid = any(layer.grid for layer in [sweep, *sweep.per_dataset.values(), *sweep.per_algorithm.values()])
-        self._draws = range(
-            sweep.n_hparams_from, sweep.n_hparams or (1 if has_grid and not searched else DEFAULT_DRAWS)
-        )
+        code = code_version(algorithm_class(algorithm))
+        self.identity = digest(code, self._fixed, self._grid, searched, sweep.repeats, sweep.seed)
+        n_hparams = sweep.n_hparams or (1 if self._grid and not searched else DEFAULT_DRAWS)
+        self._draws = range(sweep.n_hparams_from, n_hparams)
         if not self._draws:
             raise UserError("n_hparams_from should be below n_hparams")
 
@@ -62,9 +64,11 @@ class HparamSearch:
     def runs(self, trial_seed: int) -> Iterator[tuple[int, Hparams]]:
         """Each run's `hparams_seed` and hyperparameters. With no grid or repeats, these are DomainBed's."""
         points = [dict(zip(self._grid, values, strict=True)) for values in product(*self._grid.values())]
-        points *= self._repeats
-        for draw, (number, point) in product(self._draws, enumerate(points)):
-            yield (draw * len(points) + number, hparams.resolve(self._space, draw, trial_seed, self._fixed | point))
+        for draw, repeat, point in product(self._draws, range(self._repeats), points):
+            values = hparams.resolve(self._space, draw, trial_seed, self._fixed | point)
+            # By its values and not its position, so that a wider grid reuses the finished points.
+            number = seed_hash(draw, repeat, [values[name] for name in point]) if point or repeat else draw
+            yield number, values
 
 
 def _own_tables(sweep: Sweep, algorithm: str) -> list[str]:

@@ -25,8 +25,9 @@ def train_one(sweep: Sweep, hparams_seed: int, trial_seed: int, seed: int) -> st
         holdout = Holdout([env for env in holdout.train_envs if env not in test_envs], test_envs)
     if not holdout.train_envs:
         raise UserError("test_envs leaves no domain to train on")
-    _, hparams = next(HparamSearch(sweep, algorithm, plan.dataset).runs(trial_seed))
-    job = plan.train_job(algorithm, holdout, trial_seed, hparams_seed, hparams, needs=[], seed=seed)
+    search = HparamSearch(sweep, algorithm, plan.dataset)
+    _, hparams = next(search.runs(trial_seed))
+    job = plan.train_job(algorithm, holdout, trial_seed, hparams_seed, hparams, search.identity, needs=[], seed=seed)
 
     known = read_json(folder / layout.JOB)["id"] if (folder / layout.JOB).exists() else None
     if known != job.id and (known or (folder / layout.RESULTS).exists()):

@@ -8,7 +8,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,28 +44,32 @@ def submit(root: Path, plan: Plan, ledger: Ledger) -> int:
     ledger.save()
     try:
         left = len(pending) - submitter.submit_in_order(pending)
+        if left:
+            # The question marks make it start when any one array has ended.
+            arrays = dict.fromkeys(f"afterany:{array_of(task)}" for task in ledger.tasks if task in ledger.alive)
+            condition = f"dependency={'?'.join(arrays)}" if arrays else "starttime=now+60"
+            slurm_command("scontrol", "update", f"jobid={relay}", condition)
+            slurm_command("scontrol", "release", relay)
+            return left
     except BaseException:
         ledger.cancel([relay])
         raise
-    if not left:
-        ledger.cancel([relay])
-        ledger.relay = None
-        ledger.save()
-        return 0
-    # The question marks make it start when any one array has ended.
-    arrays = dict.fromkeys(f"afterany:{array_of(task)}" for task in ledger.tasks if task in ledger.alive)
-    condition = f"dependency={'?'.join(arrays)}" if arrays else "starttime=now+60"
-    slurm_command("scontrol", "update", f"jobid={relay}", condition)
-    slurm_command("scontrol", "release", relay)
-    return left
+    ledger.cancel([relay])
+    ledger.relay = None
+    ledger.save()
+    return 0
 
 
 def _relay(root: Path) -> None:
-    while True:  # Until its own time limit, if the user's other jobs leave no room even for the next relay.
-        with suppress(_NoRoom), store.sole_launcher(root, _RELAY_WAIT_SECONDS):
-            submit(root, Plan.load(root), Ledger(root))
+    """Tries until its own time limit: the controller may be busy, or the user's other jobs may leave no room."""
+    while True:
+        try:
+            with store.sole_launcher(root, _RELAY_WAIT_SECONDS):
+                submit(root, Plan.load(root), Ledger(root))
             return
-        time.sleep(_RETRY_SECONDS)
+        except UserError as error:
+            print(error)
+            time.sleep(_RETRY_SECONDS)
 
 
 class _Submitter:
@@ -114,10 +117,13 @@ class _Submitter:
     def submit(self, stage: str, tasks: Sequence[Callable[[], None]], **options: Any) -> list[str]:
         # A new executor each time, because submitit's parameters accumulate.
         executor = submitit.SlurmExecutor(self._root / LOGS, max_num_timeout=self._settings.max_timeouts)
-        executor.update_parameters(**self._parameters(stage, self._settings.for_stage(stage), options))
+        parameters = self._parameters(stage, self._settings.for_stage(stage), options)
+        executor.update_parameters(**parameters)
+        # The relay's own allocation must not leak into new jobs, and the environment must not override the sweep.
+        unstated = {"account", "partition", "qos"} - {*parameters, *parameters["additional_parameters"]}
+        wanted = {"SLURM_CONF", "SLURM_CONF_SERVER", *(f"SBATCH_{name.upper()}" for name in unstated)}
+        kept = {name: value for name, value in os.environ.items() if name in wanted}
         try:
-            # The relay's own allocation must not leak into new jobs, but the site's and the user's settings stay.
-            kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
             with submitit.helpers.clean_env():
                 os.environ.update(kept)
                 return [job.job_id for job in executor.submit_array(list(tasks))]

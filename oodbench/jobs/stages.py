@@ -80,6 +80,9 @@ def _select(job: Job, root: Path, folder: Path) -> None:
     picks = {}
     for rule in job.spec["rules"]:
         if best := select(candidates(rule, runs, job.spec["target"], RuleSettings(**job.spec["settings"]))):
+            if not layout.checkpoint(best.run.folder, best.record["step"]).exists():
+                log.warning("The %s rule picks a checkpoint that was not kept, so DSI skips it", rule)
+                continue
             picks[rule] = {"run_id": best.run.id, "step": best.record["step"], "score": best.score}
     if missing := [key for key in job.needs if key not in finished]:
         log.warning("Selected without %d of %d runs, which did not finish", len(missing), len(job.needs))

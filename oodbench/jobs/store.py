@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,8 +19,9 @@ State = Literal["done", "diverged", "partial", "running", "queued", "failed", "b
 FINISHED: tuple[State, ...] = ("done", "diverged", "partial")
 LIVE: tuple[State, ...] = ("running", "queued")
 REOPENED: tuple[State, ...] = ("failed", "blocked", "partial")
+LAUNCHER_ADDRESS = layout.SWEEP / "launcher.json"
 _LAUNCHER_LOCK = layout.SWEEP / "launcher.lock"
-_RECORD_FILES = (layout.RESULTS, layout.FEATURES, layout.SELECTION, layout.DSI_RESULTS, layout.EXPANSION)
+_RECORD_FILES = (layout.RESULTS, layout.SELECTION, layout.DSI_RESULTS, layout.EXPANSION)
 
 
 def mark_done(folder: Path, partial: bool) -> None:
@@ -79,6 +81,9 @@ def sole_launcher(root: Path, wait_seconds: float = 0.5) -> Iterator[None]:
     except Timeout:
         raise UserError(f"another launcher is working in {root}; wait for it, or run 'cancel'") from None
     with held:
+        (root / LAUNCHER_ADDRESS).unlink(missing_ok=True)
+        with suppress(OSError):  # On a full disk, deleting must still work.
+            write_json(root / LAUNCHER_ADDRESS, {"host": socket.gethostname(), "pid": os.getpid()})
         yield
 
 

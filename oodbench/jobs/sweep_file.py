@@ -110,7 +110,15 @@ class Sweep(Search):
 
 def read_sweep(file: str | Path | None = None, **overrides: Any) -> Sweep:
     """A TOML file or the name of a bundled sweep, with any keys overridden."""
-    return Sweep.parse(merged(_read_file(Path(file)) if file else {}, overrides))
+    sweep = Sweep.parse(merged(_read_file(Path(file)) if file else {}, overrides))
+    # An overriding value holds for every dataset and algorithm, whatever the file says of single ones.
+    pinned = overrides.get("hparams", {})
+    for group in {"per_dataset", "per_algorithm"} - set(overrides):
+        for own in getattr(sweep, group).values():
+            for table in (own.hparams, own.search, own.grid):
+                for name in pinned:
+                    table.pop(name, None)
+    return sweep
 
 
 def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Featurizer(nn.Module):
         self.backbone.to(memory_format=torch.channels_last)
         self.n_outputs: int = getattr(self.backbone, "head_hidden_size", self.backbone.num_features)
         self.dropout = nn.Dropout(hparams["resnet_dropout"])
-        self.bf16 = bf16
+        self.name, self.bf16 = hparams["backbone"], bf16
         self.freeze_bn = hparams["freeze_bn"]
         for name, values in (("mean", mean), ("std", std)):
             cycled = [values[channel % len(values)] for channel in range(channels)]
@@ -62,7 +62,14 @@ class Featurizer(nn.Module):
     def hooked(self, hook: StageHook) -> Iterator[None]:
         """Call `hook(stage, maps)` on each stage's output, as [n, channels, positions]. It may replace it."""
 
-        def call(stage: int, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor | None:
+        unsuitable = UserError(f"this algorithm needs feature maps, which timm does not expose for {self.name}")
+        modules, seen = dict(self.backbone.named_modules()), set()
+        stages = [modules.get(info["module"]) for info in getattr(self.backbone, "feature_info", ())]
+
+        def call(stage: int, _module: nn.Module, _inputs: Any, output: Any) -> Tensor | None:
+            if not isinstance(output, Tensor):
+                raise unsuitable
+            seen.add(stage)
             channels_first = output.ndim == 4 and output.shape[1] == self.stage_widths[stage]
             maps = output if channels_first else output.movedim(-1, 1)
             replaced = hook(stage, maps.flatten(2))
@@ -72,10 +79,12 @@ class Featurizer(nn.Module):
             return replaced if channels_first else replaced.movedim(1, -1)
 
         with ExitStack() as hooks:
-            for stage, info in enumerate(self.backbone.feature_info):
-                module = self.backbone.get_submodule(info["module"])
-                hooks.enter_context(module.register_forward_hook(partial(call, stage)))
+            for stage, module in enumerate(stages):
+                if module is not None:
+                    hooks.enter_context(module.register_forward_hook(partial(call, stage)))
             yield
+        if not stages or len(seen) < len(stages):
+            raise unsuitable
 
     def weights_identity(self) -> str:
         """A checksum of the backbone as it stands."""
@@ -95,9 +104,11 @@ def _create_backbone(hparams: Hparams, channels: int, image_size: int) -> tuple[
         return getattr(small, name)(channels), [0.0], [1.0]
     import timm
 
-    config = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
-    size = {"img_size": image_size} if config and config.fixed_input_size else {}
-    backbone = timm.create_model(name, pretrained=hparams["pretrained"], num_classes=0, in_chans=channels, **size)
+    create = partial(timm.create_model, name, num_classes=0, in_chans=channels)
+    # A model from a folder or the hub states its size only once it exists.
+    config = vars(timm.models.get_pretrained_cfg(name)) if timm.is_model(name) else create().pretrained_cfg
+    size = {"img_size": image_size} if config.get("fixed_input_size") else {}
+    backbone = create(pretrained=hparams["pretrained"], **size)
     return backbone, backbone.pretrained_cfg["mean"], backbone.pretrained_cfg["std"]
 
 

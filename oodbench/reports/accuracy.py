@@ -1,6 +1,5 @@
 """The papers' accuracy tables."""
 
-from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -150,7 +149,7 @@ def averages_table(sheets: Sequence[Sheet], rule: str, spread: SpreadName) -> Ta
         for variant in [None, *dict.fromkeys(name for sheet in sheets for name in sheet.variants(rule))]:
             figures = [row_figures(sheet, rule, algorithm, variant)[-1] for sheet in sheets]
             figures = [
-                f._replace(incomplete=f.incomplete or bool(s.protocol.differences))
+                f._replace(incomplete=f.incomplete or bool(s.protocol.differences or s.protocol.max_test_images))
                 for f, s in zip(figures, sheets, strict=True)
             ]
             overall = Figure.average(figures)._replace(by_trial={})
@@ -164,9 +163,11 @@ def averages_table(sheets: Sequence[Sheet], rule: str, spread: SpreadName) -> Ta
 def _comparable(sheets: Sequence[Sheet]) -> bool:
     """Each dataset once, all trained alike. Small images have networks of their own, as in DomainBed's average."""
     protocols = [sheet.protocol for sheet in sheets]
-    backbones = {protocol.network["backbone"] for protocol in protocols} - {"mnist_cnn", "cnn7"}
-    alike = len({(protocol.harness, protocol.steps) for protocol in protocols}) == 1 and len(backbones) <= 1
-    return alike and len({protocol.dataset for protocol in protocols}) == len(protocols)
+    shared = {"harness", "steps", "holdout_fraction", "max_test_images", "max_validation_images"}
+    procedures = {(str(s.protocol.model_dump(include=shared)), s.by_target) for s in sheets}
+    large = [protocol for protocol in protocols if protocol.network["backbone"] not in ("mnist_cnn", "cnn7")]
+    networks = {(str(protocol.network), protocol.image_size) for protocol in large}
+    return len(procedures) == 1 and len(networks) <= 1 and len({p.dataset for p in protocols}) == len(protocols)
 
 
 def describe(sheet: Sheet, spread: SpreadName) -> str:
@@ -206,14 +207,4 @@ def _notes(sheet: Sheet, rows: Sequence[tuple[str, str, str | None]]) -> list[st
         notes.append(f"Not the published dataset: {'; '.join(sheet.protocol.differences)}.")
     if sheet.absent_targets:
         notes.append(f"{INCOMPLETE} No run holds out {', '.join(sheet.absent_targets)}.")
-    if _pools_searches(sheet):
-        notes.append("Some runs share an algorithm, trial and draw number. All of them were candidates.")
     return notes + gaps
-
-
-def _pools_searches(sheet: Sheet) -> bool:
-    return any(
-        count > 1
-        for group in sheet.groups
-        for count in Counter(run.hparams_seed for run in group.runs if not run.auxiliary).values()
-    )

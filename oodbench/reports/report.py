@@ -169,6 +169,7 @@ def _supported_rules(sheet: Sheet) -> list[str]:
 def _tidy(sheet: Sheet, rule: str, algorithm: str, variant: str | None, column: Column) -> dict[str, Any]:
     cell, protocol = sheet.cell(rule, algorithm, variant, column), sheet.protocol
     figures = Spread.of(cell.accuracies.values()) if cell.outcomes else (None, None, None)
+    limit = [f"scored on at most {protocol.max_test_images:,} images"] if protocol.max_test_images else []
     values = [
         protocol.dataset,
         algorithm,
@@ -182,7 +183,7 @@ def _tidy(sheet: Sheet, rule: str, algorithm: str, variant: str | None, column: 
         protocol.network["backbone"],
         protocol.steps,
         sheet.groups[0].slot.protocol,
-        "; ".join([*cell.gaps, *protocol.differences]),
+        "; ".join([*cell.gaps, *protocol.differences, *limit]),
     ]
     return dict(zip(TIDY_COLUMNS, values, strict=True))
 

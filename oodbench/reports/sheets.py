@@ -71,14 +71,17 @@ class Sheet:
         columns = {column for _, column, _ in self._groups}
         # Leave-one-out, or a dataset with one fixed split: the target alone names a column.
         n_training, n_domains = len(groups[0].slot.train_envs), len(self.protocol.domains)
-        self._by_target = n_training + 1 == n_domains or (len(columns) == 1 and n_training > 1)
-        self.columns = sorted(columns, key=(lambda column: column.target) if self._by_target else None)
+        self.by_target = n_training + 1 == n_domains or (len(columns) == 1 and n_training > 1)
+        self.columns = sorted(columns, key=(lambda column: column.target) if self.by_target else None)
+        self._all_draws: dict[str, set[int]] = defaultdict(set)
+        for group in groups:
+            self._all_draws[group.slot.algorithm].update(_draws(group))
         self._cells: dict[tuple[str, str, str | None, Column], Cell] = {}
 
     def label(self, column: Column) -> str:
         names = self.protocol.domains
         sources = "+".join(names[env] for env in column.train_envs)
-        return names[column.target] if self._by_target else f"{sources} → {names[column.target]}"
+        return names[column.target] if self.by_target else f"{sources} → {names[column.target]}"
 
     @property
     def absent_targets(self) -> list[str]:
@@ -109,12 +112,26 @@ class Sheet:
                 self._cells[key] = _with_dsi(self.cell(rule, algorithm, None, column), rule, variant)
         return self._cells[key]
 
+    def _uneven_search(self, algorithm: str, group: Group | None) -> list[str]:
+        """How a cell's candidates differ from the algorithm's others. It needs no plan, so it covers DomainBed too."""
+        if group is None:
+            return ["no run"]
+        draws = _draws(group)
+        gaps = []
+        if absent := self._all_draws[algorithm] - set(draws):
+            gaps.append(f"no run of draw {_listed(absent)}")
+        if repeated := [draw for draw, count in Counter(draws).items() if count > 1]:
+            gaps.append(f"several runs of draw {_listed(repeated)} were candidates")
+        return gaps
+
     def _base_cell(self, rule: str, algorithm: str, column: Column) -> Cell:
         cell, reasons = Cell(), defaultdict(list)
         for trial in self.trials:
+            for name in self.algorithms if algorithm == POOLED else [algorithm]:
+                for gap in self._uneven_search(name, self.group(name, column, trial)):
+                    reasons[f"{name}: {gap}" if algorithm == POOLED else gap].append(trial)
             group = self.group(algorithm, column, trial)
             if group is None:
-                reasons["no run"].append(trial)
                 continue
             counts_too = rule == "leave_one_out"
             missing = [entry.hparams_seed or 0 for entry in group.missing if counts_too or not entry.auxiliary]
@@ -128,7 +145,14 @@ class Sheet:
             elif not missing:
                 reasons[RULES[rule].no_candidate].append(trial)
         cell.gaps = [f"{reason} (trial {_listed(trials)})" for reason, trials in reasons.items()]
+        if algorithm != POOLED and len({r.precision for o in cell.outcomes.values() for r in o.group.runs}) > 1:
+            cell.gaps.append("some runs were in bf16 and others in fp32")
         return cell
+
+
+def _draws(group: Group) -> list[int]:
+    finished = [run.hparams_seed for run in group.runs if not run.auxiliary]
+    return [*finished, *({entry.hparams_seed or 0 for entry in group.missing if not entry.auxiliary} - set(finished))]
 
 
 def _with_dsi(base: Cell, rule: str, variant: str) -> Cell:
@@ -138,7 +162,7 @@ def _with_dsi(base: Cell, rule: str, variant: str) -> Cell:
         result = record.chosen(rule, outcome.pick) if record else None
         if result is None:
             reasons[
-                "DSI ran on another checkpoint than the rule picks now" if record else "DSI has not finished"
+                "DSI has not run on the checkpoint that the rule picks" if record else "DSI has not finished"
             ].append(trial)
             continue
         cell.outcomes[trial] = outcome._replace(accuracy=100 * result["test"]["accuracy"], dsi=result)

@@ -67,15 +67,19 @@ def _leave_one_out(runs: Sequence[Run], target: int, settings: RuleSettings) -> 
         if run.auxiliary:
             (other,) = set(run.slot.test_envs) - {target}
             for record in run.checkpoints:
-                key = (run.slot.algorithm, run.hparams_seed, record["step"], other)
+                key = (_draw(run), record["step"], other)
                 held_out_accuracy[key] = record[f"env{other}_in_acc"]
     scored = []
     for run in (run for run in runs if not run.auxiliary):
         for record in run.checkpoints:
-            keys = [(run.slot.algorithm, run.hparams_seed, record["step"], env) for env in run.slot.train_envs]
+            keys = [(_draw(run), record["step"], env) for env in run.slot.train_envs]
             if all(key in held_out_accuracy for key in keys):
                 scored.append(Candidate(run, record, sum([held_out_accuracy[key] for key in keys]) / len(keys)))
     return scored
+
+
+def _draw(run: Run) -> tuple[str, int, str]:
+    return run.slot.algorithm, run.hparams_seed, run.hparams_text
 
 
 def _oracle(runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:

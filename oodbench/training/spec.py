@@ -29,6 +29,7 @@ class TrainSpec(Settings):
     keep: Literal["none", "selectable", "all"]
     score_training_splits: bool
     delta: float
+    search: str
 
 
 def algorithm_class(name: str) -> type[Algorithm]:

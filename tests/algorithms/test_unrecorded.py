@@ -13,6 +13,7 @@ from oodbench.algorithms import ALGORITHMS, Batch, Task, penalties
 from oodbench.algorithms.adrmx import contrastive_loss
 from oodbench.algorithms.eqrm import smoothed_quantile
 from oodbench.algorithms.mixstyle import mix_styles
+from oodbench.tensor_files import load_tree, save_tree
 from oodbench.training.models import Blueprint
 from tests.algorithms.toy import build, toy_batch, toy_hparams, train
 
@@ -194,3 +195,11 @@ def test_selfreg_partners_are_permutations_within_each_class():
     for partners in (draws["partner_a"], draws["partner_b"]):
         assert torch.equal(batch.y[partners], batch.y)
         assert sorted(partners.tolist()) == list(range(len(batch.y))) != partners.tolist()
+
+
+def test_state_that_a_plug_in_first_creates_in_a_step_is_restored(tmp_path):
+    original, restored = on_features("ERM"), on_features("ERM")
+    original.centre, original.count, restored.centre = torch.ones(3), np.int64(7), None
+    save_tree(tmp_path / "state", original.state_dict())
+    restored.load_state_dict(load_tree(tmp_path / "state"))
+    assert (restored.centre.tolist(), restored.count) == ([1, 1, 1], 7)

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from oodbench.datasets.decoding import decode, upright_size
 from oodbench.errors import UserError
@@ -54,6 +54,17 @@ def test_an_image_loads_as_it_looks_whatever_its_name(case):
     data, expected = CASES[case]
     np.testing.assert_allclose(decode(data, "n02105855_2933.JPEG", 224), expected, atol=3)
     assert upright_size(data, "name") == (48, 32)
+
+
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_every_orientation_is_pillow_s(file_format):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        data = saved(Image.open(io.BytesIO(noise_jpeg())).crop((0, 0, 9, 5)), file_format, exif=exif)
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        np.testing.assert_array_equal(decode(data, "name", 224), expected)
+        assert upright_size(data, "name") == expected.size
 
 
 def test_truncated_jpegs_load_and_are_counted(tmp_path, caplog):

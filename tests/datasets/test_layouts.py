@@ -58,6 +58,16 @@ def split_with_a_full_copy(root):
         (clean / domain).rename(root / domain / "full")
 
 
+def split_with_a_partial_full_copy(root):
+    for path in sorted(root.glob("*/*/*")):
+        split = "test" if path.name == "003.png" else "full"
+        os.renames(path, moved := path.parents[1] / split / path.parent.name / path.name)
+        if split == "full":
+            (copies := path.parents[1] / "valid" / path.parent.name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(moved, copies / f"copy{path.name}")
+    (root / "Art/lists").mkdir()
+
+
 CHANGES = {
     "nested": nest,
     "archive's name": lambda root: root.rename(root.with_name("OfficeHomeDataset_10072016")),
@@ -74,6 +84,7 @@ CHANGES = {
     "linked classes": link_classes,
     "litter": litter,
     "train and val": split_like_dassl,
+    "full without test": split_with_a_partial_full_copy,
     "train, val and full": split_with_a_full_copy,
 }
 
@@ -149,6 +160,7 @@ def test_a_class_missing_from_one_domain_shifts_no_label(tmp_path):
             "both look like the domain Real World",
         ),
         (lambda root: shutil.copytree(root / "Art/TV", root / "Art/tv"), "differ only in spelling"),
+        (lambda root: shutil.copytree(root / "Clipart", root / "Art/train"), "looks like a split"),
         (lambda root: shutil.rmtree(root / "Product"), "expected office_home/ with the folders"),
         (lambda root: (root / "Art/TV/loop").symlink_to(root / "Art/TV"), "links back"),
         (lambda root: (root / "Art/Bed").symlink_to(root / "gone"), "link to something that does not exist"),
@@ -161,11 +173,13 @@ def test_what_is_ambiguous_or_broken_is_named(spoil, message, tmp_path):
         dataset("OfficeHome", tmp_path).load(0)
 
 
-@pytest.mark.parametrize("train", ["imagenet/train", "ILSVRC/Data/CLS-LOC/train"])
+@pytest.mark.parametrize("train", ["imagenet/train", "ILSVRC/Data/CLS-LOC/train", "imagenet/ILSVRC/Data/CLS-LOC/train"])
 def test_imagenet_renditions(train, tmp_path):
     wnids = ("n01443537", "n01484850", "n01494475")
     write_images(tmp_path, [train, "imagenet-sketch/sketch"], wnids, count=5)
     write_images(tmp_path, ["imagenet-r"], wnids[1:], count=3)
+    (annotations := tmp_path / train.replace("Data", "Annotations") / wnids[0]).mkdir(parents=True, exist_ok=True)
+    (annotations / "1.xml").write_text("<annotation/>")
     (tmp_path / "imagenet-r/README.txt").write_text("classes")
     rendition, sketch = (dataset(name, tmp_path).load(0) for name in ("ImageNetR", "ImageNetSketch"))
     assert (rendition.classes, list(map(len, rendition.domains))) == (list(wnids[1:]), [10, 6])
@@ -174,3 +188,12 @@ def test_imagenet_renditions(train, tmp_path):
     assert [
         (cell["train_domains"], cell["test_domain"]) for cell in Report(tmp_path / "out", ["validation"]).cells()
     ] == [("ImageNet", "ImageNet-R")]
+
+
+def test_splits_above_the_domains_are_refused_and_shared_files_are_reported(tmp_path):
+    for split in ("train", "test"):
+        write_images(tmp_path / split, count=2)
+    with pytest.raises(UserError, match="looks like split/domain"):
+        dataset(tmp_path)
+    shutil.copy(tmp_path / "test/a/cat/000.png", tmp_path / "test/c/dog/twin.png")
+    assert dataset(tmp_path / "test").load(0).remarks == ["a and c share 1 identical files"]

@@ -2,6 +2,7 @@ import unicodedata
 
 import pytest
 
+from oodbench.datasets.manifest import COLUMNS
 from oodbench.errors import UserError
 from tests.helpers import dataset, write_images
 
@@ -49,6 +50,10 @@ def test_a_saved_file_equals_the_folder(save, rows, tmp_path):
         (lambda rows: written(rows).encode("utf-16"), "not UTF-8"),
         (lambda rows: written(rows, header=("file", "domain", "label")).encode(), "needs a header row"),
         (lambda rows: written(rows).replace('"', "").encode(), "line 8: more cells than columns"),
+        (
+            lambda rows: written([(*rows[0], '"blurred'), *rows[1:6]], header=(*COLUMNS, "note")).encode(),
+            "line 2: its quotes",
+        ),
         (lambda rows: written([*rows, rows[0]]).encode(), "line 14: .* is already on line 2"),
         (lambda rows: written([("gone.png", "día", "cat"), *rows]).encode(), "line 2: there is no file"),
         (lambda rows: written([(*rows[0][:2], ""), *rows[1:]]).encode(), "line 2: the label is empty"),

@@ -43,6 +43,8 @@ MISTAKES = [
     ({"dsi": {"x": {**EXACT, "groups": "poled"}}}, "dsi.x.groups: unknown value 'poled'; did you mean 'pooled'?"),
     ({"dsi": {"x": {**EXACT, "members": ["source"]}}}, "did you mean 'sources'?"),
     ({"dsi": {"x": {**EXACT, "start_times": [50]}}}, "dsi.x.start_times: should be less than or equal to 1"),
+    ({"dsi": {"x": {"denoiser": {"kind": "ddpm"}, "groups": "pooled", "models": {"pooled": "a/b"}}}}, "may have seen"),
+    ({"dsi": {"x": {"denoiser": {"kind": "ddpm"}, "groups": [["a", "b"]], "models": {"a+b": "a/b"}}}}, "may have seen"),
     ({"slurm": {"options": {"comment": "a\nrm -r x"}}}, "should be one line"),
     ({"plugins": ["gone.py"]}, "gone.py is not a Python file"),
     ({"command_launcher": "multi_gpu"}, "found no GPU"),

@@ -151,6 +151,17 @@ def test_a_sweep_over_the_site_s_submit_limit_completes_despite_failures(images,
     assert summary(tmp_path) == "prepare 1 done diffusion 1 done train 3 done select 1 done transfer 1 done dsi 1 done"
 
 
+def test_status_names_a_job_that_cannot_start_and_a_changed_sweep_cancels_what_it_replaces(images, tmp_path):
+    file = sweep_file(images, tmp_path, {"time": 90}, test_envs=[0])
+    launch(file)
+    wait_for(lambda: "holding jobs back (PartitionTimeLimit)" in summary(tmp_path))
+    before = queue("--name=oodbench-train", "--format=%i")
+    launch(file, "--hparams", '{"lr": 0.5}')
+    after = queue("--name=oodbench-train", "--format=%i")
+    assert len(before) == len(after) == 1
+    assert before != after
+
+
 def test_an_option_that_slurm_rejects_is_reported_and_queues_nothing(images, tmp_path):
     result = run_command("sweep", "launch", sweep_file(images, tmp_path), "--slurm_partition", "nowhere")
     assert result.returncode == 2

@@ -100,6 +100,24 @@ def test_gaps_are_marked_and_named(tmp_path):
     assert len(Report(tmp_path).records()) == 7
 
 
+def test_an_uneven_search_is_marked_without_any_plan(tmp_path):
+    for target, draw, algorithm in [(0, 0, "ERM"), (0, 1, "ERM"), (1, 0, "ERM"), (0, 0, "IRM"), (0, 0, "IRM")]:
+        write_run(tmp_path, [0.9], [0.5], target=target, draw=draw, algorithm=algorithm, features=[[(0.5, 1)]])
+    report = Report(tmp_path, ["validation", "variation"])
+    notes = [cell["notes"].removesuffix(" (trial 0)") for cell in report.cells()[:4]]
+    assert notes == ["", "no run of draw 1", "several runs of draw 0 were candidates", "no run"]
+    assert "IRM: no run" in " ".join(report.tables()[-1].notes)
+
+
+@pytest.mark.parametrize(
+    "difference", [{"max_test_images": 9}, {"network": {"backbone": "resnet18", "pretrained": False}}]
+)
+def test_datasets_under_other_protocols_get_no_overall_average(difference, tmp_path):
+    write_run(tmp_path, [0.9], [0.5], dataset="one", network={"backbone": "resnet18"})
+    write_run(tmp_path, [0.9], [0.7], **{"dataset": "two", "network": {"backbone": "resnet18"}, **difference})
+    assert Report(tmp_path, ["validation"]).tables()[-1].header == ["Algorithm", "one", "two"]
+
+
 def test_an_average_over_some_of_the_domains_is_marked(tmp_path):
     for target in (0, 1):
         write_run(tmp_path, [0.9], [0.5], target=target)
@@ -157,7 +175,7 @@ def test_dsi_on_a_model_that_no_longer_wins_is_not_shown(tmp_path):
     write_run(tmp_path, [0.9], [0.6], draw=1)
     table = only_table(tmp_path)
     assert rows(table) == {"ERM": ["60.0"], "ERM*": ["X"], "Average Gain": ["X"]}
-    assert "DSI ran on another checkpoint" in table.notes[-1]
+    assert "DSI has not run on the checkpoint" in table.notes[-1]
 
 
 def test_pooled_selection_regret_rank_correlation_and_winners(tmp_path):

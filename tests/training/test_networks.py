@@ -1,10 +1,14 @@
 import pytest
 import timm
 import torch
+from timm.models._hub import save_for_hf
 
 from oodbench.datasets.base import PHOTO_HPARAMS
+from oodbench.errors import UserError
+from oodbench.jobs.planning import plan_sweep
 from oodbench.networks.featurizer import Featurizer, batch_norms
 from oodbench.protocol import MIN_BF16_IMAGE_SIZE
+from tests.helpers import tiny_sweep
 
 DEFAULTS = {name: hparam.default for name, hparam in PHOTO_HPARAMS.items()} | {"pretrained": False}
 
@@ -66,3 +70,18 @@ def test_bf16_stays_inside_the_backbone_and_stages_can_be_hooked(backbone):
     assert hooked.dtype == torch.float32
     assert [maps.shape[1] for maps in seen.values()] == network.stage_widths
     torch.testing.assert_close(hooked, featurizer(backbone)(images), atol=0.05, rtol=0.05)
+
+
+def test_a_backbone_without_feature_maps_is_refused_not_ignored():
+    network = featurizer("coat_lite_tiny")
+    with pytest.raises(UserError, match="needs feature maps"), network.hooked(lambda *_: None):
+        network(torch.rand(2, 3, 32, 32))
+
+
+def test_a_backbone_from_a_folder_takes_our_size_and_counts_by_its_weights(images, tmp_path):
+    ids = []
+    for _ in range(2):
+        save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
+        ids.append(plan_sweep(tiny_sweep(images, tmp_path, hparams={"backbone": f"local-dir:{tmp_path}"})).jobs[1].id)
+    assert ids[0] != ids[1]
+    assert featurizer(f"local-dir:{tmp_path}", pretrained=True)(torch.rand(2, 3, 32, 32)).shape == (2, 64)

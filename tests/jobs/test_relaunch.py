@@ -1,0 +1,72 @@
+"""Launching a changed sweep in the same folder: nothing stale may pass for current."""
+
+import pytest
+
+from oodbench import layout
+from oodbench.jobs import inspection
+from oodbench.jobs.launching import expected_of
+from oodbench.jobs.planning import plan_sweep
+from oodbench.reports import Report
+from tests.helpers import run_here, stamps, tiny_sweep
+
+
+@pytest.fixture
+def relaunch(images, tmp_path):
+    """Runs a sweep; returns the learning rates of ERM's runs that the tables then use."""
+
+    def run(lr=0.1, **values):
+        hparams = {} if "grid" in values else {"lr": lr}
+        sweep = tiny_sweep(images, tmp_path, **{"test_envs": [0], "steps": 1, **values})
+        fixed = {name: value for name, value in sweep.hparams.items() if name != "lr"}
+        run_here(sweep.model_copy(update={"hparams": fixed | hparams}))
+        return sorted(run.hparams["lr"] for run in Report(tmp_path).collection.runs if run.slot.algorithm == "ERM")
+
+    return run
+
+
+def test_other_hyperparameters_replace_the_run(relaunch, tmp_path):
+    assert [relaunch(0.1), relaunch(0.2), relaunch(0.3, algorithms=["SD"]), relaunch(0.1)] == [
+        [0.1],
+        [0.2],
+        [0.2],
+        [0.1],
+    ]
+    assert "Left out 1 runs that a later launch replaced" in Report(tmp_path).render()
+
+
+@pytest.mark.parametrize(
+    "wider", [{"n_hparams": 2}, {"n_trials": 2}, {"selection": ["leave_one_out"]}, {"test_envs": [0, 1]}]
+)
+def test_a_narrower_launch_keeps_earlier_runs_only_if_their_settings_still_hold(wider, relaunch):
+    everything = relaunch(0.1, **wider)
+    assert relaunch(0.1) == everything != [0.1]
+    assert relaunch(0.2) == [0.2]
+
+
+def test_a_grid_reuses_its_finished_points_and_drops_removed_ones(relaunch, tmp_path):
+    assert relaunch(grid={"lr": [0.2, 0.3]}) == [0.2, 0.3]
+    assert relaunch(grid={"lr": [0.1, 0.2, 0.3]}) == [0.1, 0.2, 0.3]
+    assert relaunch(grid={"lr": [0.3]}) == [0.3]
+    assert len(stamps(tmp_path, "*/done")) == 3
+
+
+def test_more_targets_of_a_single_source_replace_the_run(relaunch, tmp_path):
+    relaunch(split="single_source", train_envs=[0], test_envs=[1])
+    assert relaunch(split="single_source", train_envs=[0], test_envs=[]) == [0.1]
+    assert [cell["notes"] for cell in Report(tmp_path, ["validation"]).cells()] == ["", ""]
+
+
+def test_another_algorithm_s_launch_does_not_hide_unfinished_runs(relaunch, images, tmp_path):
+    relaunch()
+    wider = tiny_sweep(images, tmp_path, test_envs=[0], steps=1, n_hparams=3, hparams={"lr": 0.1})
+    expected_of(wider, plan_sweep(wider)).save(tmp_path)
+    relaunch(algorithms=["SD"])
+    assert Report(tmp_path, ["validation"]).cells()[0]["notes"] == "unfinished or failed: draw 1, 2 (trial 0)"
+
+
+def test_deleting_spares_a_finished_run_whatever_it_has_lost(relaunch, tmp_path):
+    relaunch(n_hparams=2)
+    first, second = (path.parent for path in stamps(tmp_path, "*/done"))
+    (first / layout.FEATURES).unlink()
+    (second / layout.RESULTS).write_text("")
+    assert inspection.delete_incomplete(tmp_path, lambda _: True) == 0
