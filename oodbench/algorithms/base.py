@@ -200,7 +200,7 @@ class Algorithm:
     def state_dict(self) -> dict[str, Any]:
         """What training needs to go on exactly."""
         optimizers = self._attributes(torch.optim.Optimizer)
-        scalars = {name: value.item() for name, value in self._attributes(np.generic).items()}
+        scalars = {name: value.item() for name, value in vars(self).items() if isinstance(value, np.generic)}
         return {
             "weights": self.weights(),
             "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
