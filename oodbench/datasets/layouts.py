@@ -60,38 +60,33 @@ def has_classes(folder: Path) -> bool:
 
 def scan_domain(folder: Path, skipped: list[str]) -> FilesByClass:
     """Images by class folder name. Files that are left out are added to `skipped`."""
-    found: FilesByClass = {}
-    parts = _split_folders(folder) or [folder]
-    parts_are_splits = parts != [folder]
-    has_full = parts_are_splits and parts[0].name.lower() == "full"
-    for part in parts:
-        for entry in _visible(part):
-            if entry.is_dir():
-                files = list(walk_files(entry.path))
-                skipped.extend(path for path in files if not is_image(path))
-                images = [path for path in files if is_image(path)]
-                if (
-                    images
-                    and not parts_are_splits
-                    and entry.name.lower() in SPLIT_NAMES
-                    and has_classes(Path(entry.path))
-                ):
-                    raise UserError(
-                        f"{entry.path} looks like a split, but has classes beside it; move one or the other"
-                    )
-                if images and has_full and part != parts[0]:
-                    images = _not_among(images, found.get(entry.name, []))
-                if images:
-                    found.setdefault(entry.name, []).extend(images)
-            elif not os.path.exists(entry.path):
-                raise UserError(f"{entry.path} is a link to something that does not exist")
-            elif is_image(entry.name):
-                skipped.append(entry.path)
-    if len(parts) > 1:
-        for files in found.values():
-            files.sort(key=lambda path: file_order(os.path.basename(path)))
+    first, *others = _split_folders(folder) or [folder]
+    found = _scan_classes(first, skipped)
+    for split in others:
+        for name, images in _scan_classes(split, skipped).items():
+            known = found.setdefault(name, [])
+            known += _not_among(images, known) if first.name.lower() == "full" else images
+            known.sort(key=lambda path: file_order(os.path.basename(path)))
     if not found:
         raise UserError(f"{folder} has no class folders with images")
+    return found
+
+
+def _scan_classes(folder: Path, skipped: list[str]) -> FilesByClass:
+    found = {}
+    for entry in _visible(folder):
+        if entry.is_dir():
+            if entry.name.lower() in SPLIT_NAMES and has_classes(Path(entry.path)):
+                raise UserError(f"{entry.path} looks like a split, but has classes beside it; move one or the other")
+            images: list[str] = []
+            for path in walk_files(entry.path):
+                (images if is_image(path) else skipped).append(path)
+            if images:
+                found[entry.name] = images
+        elif not os.path.exists(entry.path):
+            raise UserError(f"{entry.path} is a link to something that does not exist")
+        elif is_image(entry.name):
+            skipped.append(entry.path)
     return found
 
 

@@ -9,15 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from oodbench import layout
+from oodbench.datasets.trial import TrialData
 from oodbench.errors import UserError
 from oodbench.files import write_json
 from oodbench.jobs import store
 from oodbench.jobs.graph import Job, Runtime
+from oodbench.jobs.stages import load_data, run_stage
 from oodbench.plugins import load_plugins
 
 
-def execute(job: Job, root: Path, folder: Path, runtime: Runtime) -> None:
-    """Do the job unless it is done. Whoever holds its lock is waited for."""
+def execute(job: Job, root: Path, folder: Path, runtime: Runtime, data: TrialData | None = None) -> None:
+    """Do the job unless it is done. Whoever holds its lock is waited for. `data` spares listing it again."""
     folder.mkdir(parents=True, exist_ok=True)
     with store.job_lock(folder):
         if store.finished_state(folder):
@@ -32,9 +34,7 @@ def execute(job: Job, root: Path, folder: Path, runtime: Runtime) -> None:
         description = {"stage": job.stage, "id": job.id, "label": job.label, "needs": job.needs, "spec": job.spec}
         write_json(folder / layout.JOB, {"format_version": layout.FORMAT_VERSION, **description})
         load_plugins(runtime.plugins)
-        from oodbench.jobs.stages import run_stage
-
-        run_stage(job, root, folder, runtime)
+        run_stage(job, root, folder, runtime, lambda: data or load_data(job))
         store.mark_done(folder, partial=bool(unfinished) or "partial" in inputs.values())
         (folder / layout.SNAPSHOT).unlink(missing_ok=True)
 

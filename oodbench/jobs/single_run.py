@@ -35,5 +35,5 @@ def train_one(sweep: Sweep, hparams_seed: int, trial_seed: int, seed: int) -> st
     if not store.finished_state(folder):
         data = TrialData(plan.dataset, plan.contents(trial_seed), trial_seed, sweep.holdout_fraction)
         stages.prepare(data, hparams["data_augmentation"])
-        execute(job, folder, folder, runtime)
+        execute(job, folder, folder, runtime, data)
     return store.finished_state(folder)

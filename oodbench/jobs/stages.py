@@ -1,6 +1,7 @@
 """What each stage's job does. Stages import their own libraries, so that a light job starts quickly."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from oodbench import layout
@@ -18,35 +19,35 @@ from oodbench.selection import RuleSettings, candidates, select
 log = logging.getLogger(__name__)
 
 
-def run_stage(job: Job, root: Path, folder: Path, runtime: Runtime) -> None:
+def run_stage(job: Job, root: Path, folder: Path, runtime: Runtime, data: Callable[[], TrialData]) -> None:
     match job.stage:
         case "prepare":
-            prepare(_data(job), job.spec["augmented"])
+            prepare(data(), job.spec["augmented"])
         case "train":
-            _train(job, folder, runtime)
+            _train(job, data(), folder, runtime)
         case "select":
             _select(job, root, folder)
         case "diffusion":
             from oodbench.diffusion.fitting import FitSpec, fit
             from oodbench.snapshots import Snapshots
 
-            fit(FitSpec.parse(job.spec), _data(job), folder, Snapshots(folder, runtime.snapshot_seconds))
+            fit(FitSpec.parse(job.spec), data(), folder, Snapshots(folder, runtime.snapshot_seconds))
         case "expansion":
             from oodbench.training.expansion import measure_expansion
 
             if not (run_folder := root / job.needs[0]).joinpath(layout.DIVERGED).exists():
-                measure_expansion(read_run(run_folder), _data(job), folder)
+                measure_expansion(read_run(run_folder), data(), folder)
         case "transfer":
             from oodbench.dsi.transferring import transfer_shard
 
-            transfer_shard(job.spec, _data(job), root, folder)
+            transfer_shard(job.spec, data(), root, folder)
         case "dsi":
             from oodbench.dsi.scoring import write_results
 
             write_results(job.spec, job.needs, root, folder)
 
 
-def _data(job: Job) -> TrialData:
+def load_data(job: Job) -> TrialData:
     dataset = open_dataset(DatasetRef.parse(job.data["ref"]))
     contents = dataset.load(job.data["trial_seed"])
     if contents.fingerprint != job.data["fingerprint"]:
@@ -63,7 +64,7 @@ def prepare(data: TrialData, augmented: bool) -> None:
         log.warning("%d truncated JPEGs were loaded as far as they go", len(decoding.truncated_files))
 
 
-def _train(job: Job, folder: Path, runtime: Runtime) -> None:
+def _train(job: Job, data: TrialData, folder: Path, runtime: Runtime) -> None:
     from oodbench.snapshots import Snapshots
     from oodbench.training.loop import train
     from oodbench.training.spec import TrainSpec, algorithm_class
@@ -71,7 +72,7 @@ def _train(job: Job, folder: Path, runtime: Runtime) -> None:
     spec = TrainSpec.parse(job.spec)
     if code_version(algorithm_class(spec.algorithm)) != spec.code:
         raise UserError(f"the code of {spec.algorithm} changed after the sweep was launched; launch it again")
-    train(spec, _data(job), folder, job.id, Snapshots(folder, runtime.snapshot_seconds))
+    train(spec, data, folder, job.id, Snapshots(folder, runtime.snapshot_seconds))
 
 
 def _select(job: Job, root: Path, folder: Path) -> None:
