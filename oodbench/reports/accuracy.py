@@ -206,5 +206,6 @@ def _notes(sheet: Sheet, rows: Sequence[tuple[str, str, str | None]]) -> list[st
     if sheet.protocol.differences:
         notes.append(f"Not the published dataset: {'; '.join(sheet.protocol.differences)}.")
     if sheet.absent_targets:
-        notes.append(f"{INCOMPLETE} No run holds out {', '.join(sheet.absent_targets)}.")
+        marks_average = len(sheet.columns) > 1
+        notes.append(f"{INCOMPLETE} " * marks_average + f"No run holds out {', '.join(sheet.absent_targets)}.")
     return notes + gaps
