@@ -8,11 +8,12 @@ import json
 import os
 import sys
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
 import timm
 import torch
+import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import get_model_weights
 
@@ -149,15 +150,12 @@ def _training_flops(network: str) -> int:
 
 
 def _limit(precision: str) -> float:
-    """Operations a second in a large matrix product, at its best of several."""
+    """Operations a second in a large matrix product, as a 1 x 1 convolution or directly, whichever is faster."""
     choose_hardware()
     matrix = torch.randn(4096, 4096, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    seconds = []
-    for _ in range(4):
-        started = time.perf_counter()
-        torch.nn.functional.linear(matrix, matrix)
-        seconds.append(time.perf_counter() - started)
-    return 2 * 4096**3 / min(seconds)
+    pixels = matrix.view(16, 16, 16, 4096).permute(0, 3, 1, 2)
+    products = [lambda: F.linear(matrix, matrix), lambda: F.conv2d(pixels, matrix[:, :, None, None])]
+    return 2 * 4096**3 / min(min(timeit.repeat(product, number=1, repeat=3)) for product in products)
 
 
 def main() -> None:

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import psutil
 
-_SECONDS_BETWEEN_SAMPLES = 1.0
+_SHORTEST_PAUSE = 0.5
+_PAUSE_PER_SAMPLING_SECOND = 100
+"""Sampling dozens of loader processes takes real time, which must not slow what is being timed."""
 
 
 class Timing(NamedTuple):
     seconds: float
     gigabytes: float
-    """Sampled proportional set size, so shared pages count once. Zero for a process that ends within a second."""
+    """Sampled proportional set size, so shared pages count once. A brief peak can be missed."""
     output: str
 
 
@@ -25,15 +27,17 @@ def module(name: str, *arguments: object) -> list[str]:
 
 
 def timed(command: Sequence[str], **options: Any) -> Timing:
-    peak = 0
+    peak, pause = 0, _SHORTEST_PAUSE
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
         while process.returncode is None:
             try:
-                process.wait(_SECONDS_BETWEEN_SAMPLES)
+                process.wait(pause)
             except subprocess.TimeoutExpired:
+                before = time.process_time()
                 peak = max(peak, _memory(process.pid))
+                pause = max(_SHORTEST_PAUSE, _PAUSE_PER_SAMPLING_SECOND * (time.process_time() - before))
         seconds = time.perf_counter() - started
         output.seek(0)
         text = output.read()
