@@ -15,9 +15,7 @@ class _DeferredModule:
         self._module_name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        value = getattr(importlib.import_module(self._module_name), attribute)
-        setattr(self, attribute, value)
-        return value
+        return getattr(importlib.import_module(self._module_name), attribute)
 
 
 if TYPE_CHECKING:
