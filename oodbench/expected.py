@@ -8,7 +8,7 @@ from pydantic_core import from_json, to_json
 
 from oodbench import layout
 from oodbench.files import write_text
-from oodbench.records import Damaged, Slot, check_version
+from oodbench.records import Damaged, Slot, check_version, parse_protocol
 
 
 class Entry(NamedTuple):
@@ -86,3 +86,9 @@ class Expected:
 def as_slot(values: list[Any]) -> Slot:
     protocol, algorithm, train_envs, test_envs, trial_seed = values
     return Slot(protocol, algorithm, tuple(train_envs), tuple(test_envs), trial_seed)
+
+
+def slot_of(spec: dict[str, Any]) -> Slot:
+    """The slot of a train or dsi job."""
+    key, _ = parse_protocol(spec["protocol"])
+    return as_slot([key, *(spec[name] for name in Slot._fields[1:])])

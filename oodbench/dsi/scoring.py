@@ -14,8 +14,8 @@ from oodbench.dsi.logit_blocks import LogitBlock, model_folder
 from oodbench.dsi.settings import Cascade
 from oodbench.dsi.spec import DSISpec, Model
 from oodbench.errors import UserError, unknown
+from oodbench.expected import slot_of
 from oodbench.files import read_json, write_json
-from oodbench.records import parse_protocol
 
 
 def write_results(values: dict[str, Any], shards: Sequence[str], root: Path, folder: Path) -> None:
@@ -29,13 +29,9 @@ def write_results(values: dict[str, Any], shards: Sequence[str], root: Path, fol
         ]
         samples = model_folder(Path(shards[0]), model.run_id, model.step) / layout.SAMPLES
         models.append({**model._asdict(), "samples": samples.as_posix(), "results": results})
-    slot = [
-        parse_protocol(values["protocol"])[0],
-        *(values[key] for key in ("algorithm", "train_envs", "test_envs", "trial_seed")),
-    ]
     record = {
         "format_version": layout.FORMAT_VERSION,
-        "slot": slot,
+        "slot": slot_of(values),
         "target": values["target"],
         "variant": values["name"],
         "rules": values["rules"],

@@ -26,7 +26,7 @@ def dsi_jobs(plan: DatasetPlan, holdout: Holdout, target: int, runs: Sequence[Jo
     spec: dict[str, Any] = {
         "target": target,
         "rules": sorted(sweep.rules),
-        "settings": sweep.variation.model_dump(include={"delta", "r0"}),
+        "settings": sweep.rule_settings,
     }
     needs = [run.key for run in runs]
     select = Job("select", digest("select", spec, sorted(needs)), f"{first['algorithm']} on {where}", spec, data, needs)

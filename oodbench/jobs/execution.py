@@ -40,7 +40,7 @@ def execute(job: Job, root: Path, folder: Path, runtime: Runtime, data: TrialDat
 
 
 def execute_logged(job: Job, root: Path, runtime: Runtime) -> str | None:
-    """With output in the job's log. Returns the error's last line if the job failed."""
+    """With output in the job's log. Returns the error as one line if the job failed."""
     folder = root / job.key
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
 import logging
 
 from oodbench.errors import UserError
-from oodbench.expected import Entry, Expected, as_slot
+from oodbench.expected import Entry, Expected, slot_of
 from oodbench.jobs import store
 from oodbench.jobs.graph import Plan
 from oodbench.jobs.inspection import describe_states
@@ -11,7 +11,6 @@ from oodbench.jobs.local import run_locally, worker_environments
 from oodbench.jobs.planning import plan_sweep
 from oodbench.jobs.slurm_queue import Ledger, site_settings
 from oodbench.jobs.sweep_file import Sweep
-from oodbench.records import parse_protocol
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,9 @@ def launch(sweep: Sweep) -> bool:
     if sweep.command_launcher == "dummy":
         print("\n".join(f"{job.stage} {job.label}" for job in plan.jobs if not store.finished_state(root / job.key)))
         return True
-    environments = [] if on_slurm and site_settings() else worker_environments(sweep, plan)
+    if on_slurm:
+        site_settings()  # Fails before the folder is touched if SLURM cannot be reached.
+    environments = [] if on_slurm else worker_environments(sweep, plan)
 
     with store.sole_launcher(root):
         ledger = Ledger(root)
@@ -57,15 +58,14 @@ def launch(sweep: Sweep) -> bool:
 def expected_of(sweep: Sweep, plan: Plan) -> Expected:
     expected = Expected(
         selection=[*sweep.rules] if sweep.selection else None,
-        rule_settings=sweep.variation.model_dump(include={"delta", "r0"}),
+        rule_settings=sweep.rule_settings,
     )
     for job in plan.jobs:
         if job.stage not in ("train", "dsi"):
             continue
         spec = job.spec
-        key, _ = parse_protocol(spec["protocol"])
-        expected.protocols[key] = spec["protocol"]
-        slot = as_slot([key, *(spec[name] for name in ("algorithm", "train_envs", "test_envs", "trial_seed"))])
+        slot = slot_of(spec)
+        expected.protocols[slot.protocol] = spec["protocol"]
         if job.stage == "train":
             expected.entries[job.key] = Entry(
                 slot, spec["hparams_seed"], spec["auxiliary"], sweep.split, spec["search"]

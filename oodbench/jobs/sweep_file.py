@@ -104,6 +104,10 @@ class Sweep(Search):
         return list(dict.fromkeys(self.selection or ["validation"]))
 
     @property
+    def rule_settings(self) -> dict[str, Any]:
+        return self.variation.model_dump(include=set(RuleSettings.model_fields))
+
+    @property
     def folder(self) -> Path:
         return Path(self.output_dir or Path("results", self.name)).expanduser().absolute()
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple
 
+from oodbench.networks import SMALL_CNNS
 from oodbench.reports.sheets import POOLED, Cell, Sheet, Spread
 from oodbench.reports.table import Entry, Mark, Table
 from oodbench.selection import RULES
@@ -165,7 +166,7 @@ def _comparable(sheets: Sequence[Sheet]) -> bool:
     protocols = [sheet.protocol for sheet in sheets]
     shared = {"harness", "steps", "holdout_fraction", "max_test_images", "max_validation_images"}
     procedures = {(str(s.protocol.model_dump(include=shared)), s.by_target) for s in sheets}
-    large = [protocol for protocol in protocols if protocol.network["backbone"] not in ("mnist_cnn", "cnn7")]
+    large = [protocol for protocol in protocols if protocol.network["backbone"] not in SMALL_CNNS]
     networks = {(str(protocol.network), protocol.image_size) for protocol in large}
     return len(procedures) == 1 and len(networks) <= 1 and len({p.dataset for p in protocols}) == len(protocols)
 
