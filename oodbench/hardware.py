@@ -22,12 +22,15 @@ class Hardware:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
 
 def choose_hardware(precision: str = "auto") -> Hardware:
     """The first visible GPU, else the CPU. `auto` means bf16 only where it is native."""
     if torch.cuda.is_available():
         torch.cuda.init()
-        torch.backends.cudnn.benchmark = True
         device, native = torch.device("cuda"), torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         _keep_freed_memory()

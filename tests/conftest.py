@@ -32,3 +32,12 @@ def signals_restored():
     interruption._requested.clear()
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def exact_kernels():
+    """A GPU's fastest kernels add in a varying order, and round fp32 convolutions to TF32."""
+    import torch
+
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield

@@ -1,6 +1,7 @@
 """Small real datasets and sweeps for the tests."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -21,6 +22,7 @@ from oodbench.machine import default_cache_dir
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the reference data is not beside the checkout")
+needs_gpu = pytest.mark.skipif(not os.environ.get("OODBENCH_TEST_GPU"), reason="set OODBENCH_TEST_GPU=0 to use a GPU")
 
 TINY = {
     "dataset_options": {"image_size": 16},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
@@ -31,6 +31,7 @@ class ADRMX(Algorithm):
         "mlp_dropout": Hparam(0.0, maximum=1),
     }
     min_domains = 2
+    replayable = True
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:
@@ -49,6 +50,12 @@ class ADRMX(Algorithm):
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return self.adam(parameters, weight_decay=0.0, betas=(self.hparams["beta1"], 0.9))
+
+    def draw(self, batch: Batch) -> dict[str, Any]:
+        return {"order": penalties.shuffled_within_class(batch)}
+
+    def phase(self) -> bool:
+        return is_discriminator_step(self)
 
     def train_step(self, batch: Batch) -> Logs:
         with torch.set_grad_enabled(not is_discriminator_step(self)):
@@ -77,7 +84,7 @@ class ADRMX(Algorithm):
 
     def remix_loss(self, batch: Batch, invariant: torch.Tensor, domain_features: torch.Tensor) -> torch.Tensor:
         """For one random pair per class: the first's invariant features plus the second's domain features."""
-        order = penalties.shuffled_within_class(batch)
+        order = batch.draws["order"]
         labels = batch.y[order]
         opens_class = F.pad(labels[1:] != labels[:-1], (1, 0), value=True)
         opens_pair = opens_class[:-1] & ~opens_class[1:]

@@ -20,6 +20,8 @@ _CONTEXT_WIDTH = 64
 class ARM(ERM):
     """Each group of `batch_size` images gets an extra channel that summarises the group."""
 
+    replayable = True
+
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:
         space = super().search_space(dataset)

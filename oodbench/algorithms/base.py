@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
@@ -43,6 +43,8 @@ class Batch:
     n_domains: int
     random: np.random.Generator
     """This step's random stream."""
+    draws: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What the algorithm's `draw` returned, on the device."""
 
     def by_domain(self, rows: torch.Tensor) -> torch.Tensor:
         """[n, ...] as [domain, image, ...]."""
@@ -61,7 +63,7 @@ class Batch:
 
     def tensor(self, values: Any) -> torch.Tensor:
         """Host numbers on the batch's device, without waiting for it."""
-        tensor = torch.as_tensor(np.asarray(values))
+        tensor = values if isinstance(values, torch.Tensor) else torch.as_tensor(np.asarray(values))
         return tensor.to(self.x.device, self.x.dtype if tensor.is_floating_point() else None, non_blocking=True)
 
 
@@ -78,22 +80,30 @@ class Algorithm:
     min_batch_size: ClassVar[int] = 1
     linear_head_only: ClassVar[bool] = False
     tolerates_bf16: ClassVar[bool] = True
+    replayable: ClassVar[bool] = False
+    """A promise that Python does the same at every step of a `phase`, so that a GPU can replay the step."""
+
+    def __init_subclass__(cls) -> None:
+        # A parent cannot make that promise for code that it has not seen.
+        cls.replayable = vars(cls).get("replayable", False)
 
     def __init__(self, task: Task, hparams: Hparams) -> None:
         self.task = task
         self.hparams = hparams
         self.step = 0
+        self.switches: set[int] = set()
+        """The steps at which an annealed weight changes."""
         self.featurizer = self.make_featurizer()
         self.n_features = self.featurizer.n_outputs
         self.classifier = self.make_classifier()
         self.build()
-        for module in self._attributes(nn.Module).values():
+        for module in self.attributes(nn.Module).values():
             module.to(task.device, task.dtype)
-        for tensor in self._attributes(torch.Tensor).values():
+        for tensor in self.attributes(torch.Tensor).values():
             tensor.data = tensor.data.to(task.device, task.dtype if tensor.is_floating_point() else None)
-        optimizers = self._attributes(torch.optim.Optimizer).values()
+        optimizers = self.attributes(torch.optim.Optimizer).values()
         owned = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
-        everything = [*self.modules().parameters(), *self._attributes(nn.Parameter).values()]
+        everything = [*self.modules().parameters(), *self.attributes(nn.Parameter).values()]
         self.optimizer = self.make_optimizer([p for p in everything if p.requires_grad and p not in owned])
 
     @classmethod
@@ -126,6 +136,14 @@ class Algorithm:
         defaults = {"lr": self.hparams["lr"], "weight_decay": self.hparams["weight_decay"]}
         return torch.optim.Adam(parameters, **{**defaults, **settings}, fused=True)
 
+    def draw(self, batch: Batch) -> dict[str, Any]:
+        """This step's numbers from `batch.random`. The step finds them in `batch.draws`."""
+        return {}
+
+    def phase(self) -> Hashable:
+        """Which kind of step comes next, where there are several."""
+        return None
+
     def objective(self, batch: Batch) -> Objective:
         """The loss to minimise, and the values to log."""
         raise NotImplementedError
@@ -137,9 +155,12 @@ class Algorithm:
         return logs
 
     def update(self, batch: Batch) -> Logs:
-        logs = self.train_step(batch)
+        logs = self.train_step(self.with_draws(batch))
         self.step += 1
         return {name: value.detach() for name, value in logs.items()}
+
+    def with_draws(self, batch: Batch) -> Batch:
+        return replace(batch, draws={name: batch.tensor(values) for name, values in self.draw(batch).items()})
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Features and logits."""
@@ -173,6 +194,7 @@ class Algorithm:
 
     def annealed(self, at: int, before: float, after: float, new_lr: float | None = None) -> float:
         """A weight that switches at step `at`. Adam restarts there, as the gradients' scale jumps."""
+        self.switches.add(at)
         if self.step == at:
             self.optimizer.state.clear()
             for group in self.optimizer.param_groups:
@@ -180,11 +202,11 @@ class Algorithm:
         return before if self.step < at else after
 
     def modules(self) -> nn.ModuleDict:
-        return nn.ModuleDict(self._attributes(nn.Module))
+        return nn.ModuleDict(self.attributes(nn.Module))
 
     def weights(self) -> dict[str, torch.Tensor]:
         """What prediction needs. The tensors are the live ones, not copies."""
-        tensors = {name: tensor.detach() for name, tensor in self._attributes(torch.Tensor).items()}
+        tensors = {name: tensor.detach() for name, tensor in self.attributes(torch.Tensor).items()}
         return {**self.modules().state_dict(), **tensors}
 
     def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
@@ -199,12 +221,12 @@ class Algorithm:
 
     def state_dict(self) -> dict[str, Any]:
         """What training needs to go on exactly."""
-        optimizers = self._attributes(torch.optim.Optimizer)
+        optimizers = self.attributes(torch.optim.Optimizer)
         scalars = {name: value.item() for name, value in vars(self).items() if isinstance(value, np.generic)}
         return {
             "weights": self.weights(),
             "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
-            "numbers": {**self._attributes(int), **self._attributes(float), **scalars},
+            "numbers": {**self.attributes(int), **self.attributes(float), **scalars},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -215,7 +237,7 @@ class Algorithm:
             load_optimizer(getattr(self, name), saved)
         vars(self).update(state["numbers"])
 
-    def _attributes(self, kind: type[T]) -> dict[str, T]:
+    def attributes(self, kind: type[T]) -> dict[str, T]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
 
 

@@ -23,6 +23,7 @@ class CAD(Algorithm):
         "is_project": Hparam(False),
         "is_flipped": Hparam(True),
     }
+    replayable = True
 
     def build(self) -> None:
         widths = [self.n_features, self.n_features, _PROJECTED_WIDTH]
@@ -54,6 +55,8 @@ class CAD(Algorithm):
 @ALGORITHMS.register
 class CondCAD(CAD):
     """Compares a row only with rows of its own class."""
+
+    replayable = True
 
     def row_sets(self, batch: Batch, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         partners = penalties.same_value(batch.y) & penalties.other_rows(batch)

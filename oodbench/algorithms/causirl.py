@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from oodbench.algorithms.base import ALGORITHMS, Batch
 from oodbench.algorithms.coral import CORAL
 from oodbench.algorithms.mmd import MMD
@@ -16,17 +14,23 @@ from oodbench.deferred import torch
 class CausIRL_CORAL(CORAL):
     """Matches two random mixtures of the domains."""
 
+    replayable = True
+
     def draw(self, batch: Batch) -> dict[str, Any]:
         return {"cuts": batch.random.integers(len(batch.y) // batch.n_domains, size=batch.n_domains)}
 
     def penalty(self, batch: Batch, features: torch.Tensor) -> torch.Tensor:
-        cuts = np.asarray(self.draw(batch)["cuts"])
-        after_cut = (np.arange(len(batch.y) // batch.n_domains) >= cuts[:, None]).ravel().astype(np.int64)
-        if np.bincount(after_cut, minlength=2).min() < 2:
+        if len(features) < 4:
             return features.new_zeros(())
-        return self.distance(features, batch.tensor(after_cut), 2)
+        rows = torch.arange(len(features), device=features.device)
+        after_cut = (batch.by_domain(rows) % (len(rows) // batch.n_domains) >= batch.draws["cuts"][:, None]).flatten()
+        # A mixture of under two rows has no covariance. Then any sound split stands in, and counts for nothing.
+        usable = torch.minimum(after_cut.sum(), (~after_cut).sum()) >= 2
+        return usable * self.distance(features, torch.where(usable, after_cut, rows % 2), 2)
 
 
 @ALGORITHMS.register
 class CausIRL_MMD(CausIRL_CORAL, MMD):
     """The same mixtures, with MMD's distance."""
+
+    replayable = True

@@ -14,6 +14,7 @@ from oodbench.hparams import Hparam, Space, log10_uniform
 class CORAL(Algorithm):
     space: ClassVar[Space] = {"mmd_gamma": Hparam(1.0, log10_uniform(-1, 1))}
     min_batch_size = 2
+    replayable = True
 
     def distance(self, features: torch.Tensor, groups: torch.Tensor, n_groups: int) -> torch.Tensor:
         return penalties.coral(features, groups, n_groups)

@@ -29,6 +29,7 @@ class DANN(Algorithm):
         "mlp_dropout": Hparam(0.0, choice(0.0, 0.1, 0.5), maximum=1),
     }
     min_domains = 2
+    replayable = True
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:
@@ -55,6 +56,9 @@ class DANN(Algorithm):
     def average(self, batch: Batch, losses: torch.Tensor) -> torch.Tensor:
         return losses.mean()
 
+    def phase(self) -> bool:
+        return is_discriminator_step(self)
+
     def train_step(self, batch: Batch) -> Logs:
         if is_discriminator_step(self):
             with torch.no_grad():
@@ -80,6 +84,8 @@ class DANN(Algorithm):
 @ALGORITHMS.register
 class CDANN(DANN):
     """The discriminator is told the class, and the classes weigh the same."""
+
+    replayable = True
 
     def build(self) -> None:
         self.class_embeddings = nn.Embedding(self.task.n_classes, self.n_features)

@@ -20,6 +20,7 @@ class EQRM(Algorithm):
         "eqrm_lr": Hparam(1e-6, log10_uniform(-7, -5)),
     }
     min_domains = 2
+    replayable = True
 
     def objective(self, batch: Batch) -> Objective:
         risks = batch.risks(self.forward(batch.x)[1])

@@ -7,6 +7,8 @@ from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
 
 @ALGORITHMS.register
 class ERM(Algorithm):
+    replayable = True
+
     def objective(self, batch: Batch) -> Objective:
         loss = self.risk(batch.x, batch.y)
         return loss, {"loss": loss}

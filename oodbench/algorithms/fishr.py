@@ -18,6 +18,7 @@ class Fishr(Algorithm):
         "ema": Hparam(0.95, uniform(0.90, 0.99), maximum=0.9999),
     }
     linear_head_only = True
+    replayable = True
 
     def build(self) -> None:
         self.variances = torch.zeros(self.task.n_domains, self.task.n_classes, self.n_features + 1)

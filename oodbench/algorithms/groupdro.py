@@ -12,6 +12,7 @@ from oodbench.hparams import Hparam, Space, log10_uniform
 @ALGORITHMS.register
 class GroupDRO(Algorithm):
     space: ClassVar[Space] = {"groupdro_eta": Hparam(1e-2, log10_uniform(-3, -1))}
+    replayable = True
 
     def build(self) -> None:
         # As logarithms, so that a large step neither overflows nor drops a domain for good.

@@ -12,6 +12,7 @@ from oodbench.hparams import Hparam, Space, log10_uniform
 @ALGORITHMS.register
 class IGA(Algorithm):
     space: ClassVar[Space] = {"penalty": Hparam(1000.0, log10_uniform(1, 5))}
+    replayable = True
 
     def objective(self, batch: Batch) -> Objective:
         from torch.nn.attention import SDPBackend, sdpa_kernel

@@ -18,6 +18,7 @@ class IB_ERM(Algorithm):
         "ib_penalty_anneal_iters": Hparam(500, log10_uniform(0, 4)),
     }
     min_batch_size = 2
+    replayable = True
 
     def objective(self, batch: Batch) -> Objective:
         return self.with_bottleneck(batch, *self.forward(batch.x))
@@ -33,6 +34,7 @@ class IB_ERM(Algorithm):
 @ALGORITHMS.register
 class IB_IRM(IB_ERM, IRM):
     space: ClassVar[Space] = {**IB_ERM.space, **IRM.space}
+    replayable = True
 
     def objective(self, batch: Batch) -> Objective:
         features, logits = self.forward(batch.x)

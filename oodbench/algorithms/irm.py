@@ -17,6 +17,7 @@ class IRM(Algorithm):
         "irm_penalty_anneal_iters": Hparam(500, log10_uniform(0, 4)),
     }
     min_batch_size = 2
+    replayable = True
 
     def irm_weight(self) -> float:
         return self.annealed(self.hparams["irm_penalty_anneal_iters"], 1.0, self.hparams["irm_lambda"])

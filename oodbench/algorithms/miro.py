@@ -19,6 +19,7 @@ class MIRO(Algorithm):
     """Keeps each stage's feature maps near the pretrained ones, with a learnt variance per channel."""
 
     space: ClassVar[Space] = {"ld": Hparam(0.1, choice(1.0, 0.1, 0.01, 0.001)), "lr_mult": Hparam(10.0)}
+    replayable = True
 
     def build(self) -> None:
         self.pretrained = copy.deepcopy(self.featurizer).requires_grad_(False)

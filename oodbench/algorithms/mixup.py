@@ -12,6 +12,7 @@ from oodbench.hparams import Hparam, Space, log10_uniform
 @ALGORITHMS.register
 class Mixup(Algorithm):
     space: ClassVar[Space] = {"mixup_alpha": Hparam(0.2, log10_uniform(-1, 1), minimum=1e-6)}
+    replayable = True
 
     def draw(self, batch: Batch) -> dict[str, Any]:
         alpha = self.hparams["mixup_alpha"]
@@ -21,8 +22,7 @@ class Mixup(Algorithm):
         }
 
     def objective(self, batch: Batch) -> Objective:
-        draws = self.draw(batch)
-        first, shares = batch.tensor(draws["domain_order"]), batch.tensor(draws["lambdas"])
+        first, shares = batch.draws["domain_order"], batch.draws["lambdas"]
         second = first.roll(-1)
         x, y = batch.by_domain(batch.x), batch.by_domain(batch.y)
         mixed = x[second].lerp_(x[first], shares.view(-1, *[1] * batch.x.ndim))

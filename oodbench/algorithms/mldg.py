@@ -19,24 +19,25 @@ class MLDG(Algorithm):
         "n_meta_test": Hparam(2, choice(1, 2), minimum=1),
     }
     min_domains = 2
+    replayable = True
 
     def draw(self, batch: Batch) -> dict[str, Any]:
         return {"domain_order": batch.random.permutation(batch.n_domains)}
 
     def train_step(self, batch: Batch) -> Logs:
-        domains = batch.split()
-        order = self.draw(batch)["domain_order"]
+        order = batch.draws["domain_order"]
+        domains = list(zip(batch.by_domain(batch.x)[order], batch.by_domain(batch.y)[order], strict=True))
         n_meta_train = max(1, batch.n_domains - self.hparams["n_meta_test"])
         weights = [parameter.detach() for parameter in parameters_of(self.optimizer)]
         start = [weight.clone() for weight in weights]
         total = [torch.zeros_like(weight) for weight in weights]
         loss, beta = batch.x.new_zeros(()), self.hparams["mldg_beta"]
-        for meta_train, meta_test in zip(order[:n_meta_train], cycle(order[n_meta_train:])):
-            inner_risk = self.risk(*domains[meta_train])
+        for meta_train, meta_test in zip(domains[:n_meta_train], cycle(domains[n_meta_train:])):
+            inner_risk = self.risk(*meta_train)
             gradients = self.gradients(inner_risk)
             torch._foreach_add_(total, gradients, alpha=1 / batch.n_domains)
             self._first_adam_step(weights, gradients)
-            outer_risk = self.risk(*domains[meta_test])
+            outer_risk = self.risk(*meta_test)
             torch._foreach_add_(total, self.gradients(outer_risk), alpha=beta / batch.n_domains)
             torch._foreach_copy_(weights, start)
             loss = loss + (inner_risk + beta * outer_risk) / batch.n_domains

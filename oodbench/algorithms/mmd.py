@@ -10,5 +10,7 @@ from oodbench.deferred import torch
 
 @ALGORITHMS.register
 class MMD(CORAL):
+    replayable = True
+
     def distance(self, features: torch.Tensor, groups: torch.Tensor, n_groups: int) -> torch.Tensor:
         return penalties.mmd(features, groups, n_groups)

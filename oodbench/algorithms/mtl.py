@@ -15,6 +15,7 @@ class MTL(Algorithm):
     """The classifier also sees the domain's mean feature, which at test time is the batch's."""
 
     space: ClassVar[Space] = {"mtl_ema": Hparam(0.99, choice(0.5, 0.9, 0.99, 1.0), maximum=1)}
+    replayable = True
 
     def make_classifier(self) -> nn.Module:
         return heads.classifier(2 * self.n_features, self.task.n_classes, self.hparams["nonlinear_classifier"])

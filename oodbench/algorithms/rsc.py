@@ -15,6 +15,7 @@ class RSC(Algorithm):
         "rsc_f_drop_factor": Hparam(1 / 3, uniform(0, 0.5), maximum=1),
         "rsc_b_drop_factor": Hparam(1 / 3, uniform(0, 0.5), maximum=1),
     }
+    replayable = True
 
     def objective(self, batch: Batch) -> Objective:
         features = self.featurizer(batch.x)

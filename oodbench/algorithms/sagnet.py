@@ -14,6 +14,7 @@ _EPSILON = 1e-5
 @ALGORITHMS.register
 class SagNet(Algorithm):
     space: ClassVar[Space] = {"sag_w_adv": Hparam(0.1, log10_uniform(-2, 1))}
+    replayable = True
 
     def build(self) -> None:
         self.style_classifier = self.make_classifier()
@@ -24,7 +25,7 @@ class SagNet(Algorithm):
         return {"content_alpha": batch.random.random(len(batch.y)), **orders}
 
     def train_step(self, batch: Batch) -> Logs:
-        draws = {name: batch.tensor(values) for name, values in self.draw(batch).items()}
+        draws = batch.draws
 
         content, style = _separate(self.featurizer(batch.x))
         mixed_style = style[draws["content_perm"]].lerp(style, draws["content_alpha"].view(-1, 1))

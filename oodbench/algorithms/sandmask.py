@@ -16,6 +16,7 @@ from oodbench.hparams import Hparam, Hparams, Space, log10_uniform, uniform
 class SANDMask(ANDMask):
     space: ClassVar[Space] = {"tau": Hparam(0.5, uniform(0, 1), maximum=1), "k": Hparam(10.0, log10_uniform(-3, 5))}
     min_domains = 2
+    replayable = True
 
     @classmethod
     def check(cls, hparams: Hparams, n_domains: int) -> None:

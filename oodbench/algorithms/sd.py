@@ -12,6 +12,7 @@ from oodbench.hparams import Hparam, Space, log10_uniform
 @ALGORITHMS.register
 class SD(Algorithm):
     space: ClassVar[Space] = {"sd_reg": Hparam(0.1, log10_uniform(-5, -1))}
+    replayable = True
 
     def objective(self, batch: Batch) -> Objective:
         _, logits = self.forward(batch.x)

@@ -15,6 +15,7 @@ _RESNET50_WIDTH = 2048
 @ALGORITHMS.register
 class SelfReg(Algorithm):
     min_batch_size = 2
+    replayable = True
 
     def build(self) -> None:
         width = self.n_features
@@ -33,7 +34,7 @@ class SelfReg(Algorithm):
         }
 
     def objective(self, batch: Batch) -> Objective:
-        draws = self.draw(batch)
+        draws = batch.draws
         share = draws["lambda"]
 
         def pull(values: torch.Tensor, anchors: torch.Tensor) -> torch.Tensor:

@@ -25,6 +25,7 @@ class Transfer(Algorithm):
         "beta1": Hparam(0.5, choice(0.0, 0.5)),
     }
     min_domains = 2
+    replayable = True
 
     def build(self) -> None:
         self.adversary = copy.deepcopy(self.classifier)

@@ -26,6 +26,7 @@ class TRM(Algorithm):
     }
     min_domains = 2
     linear_head_only = True
+    replayable = True
 
     def build(self) -> None:
         n, bound = self.task.n_domains, self.n_features**-0.5
@@ -33,10 +34,14 @@ class TRM(Algorithm):
         self.heads = torch.empty(n, self.task.n_classes, self.n_features + 1).uniform_(-bound, bound)
         self.alpha = 1 - torch.eye(n)
 
+    def phase(self) -> bool:
+        """Whether the penalty has begun."""
+        return self.step >= self.hparams["iters"]
+
     def objective(self, batch: Batch) -> Objective:
         features, logits = self.forward(batch.x)
         risk = F.cross_entropy(logits, batch.y)
-        penalty = self.transfer_risk(batch, features) if self.step >= self.hparams["iters"] else risk.new_zeros(())
+        penalty = self.transfer_risk(batch, features) if self.phase() else risk.new_zeros(())
         return risk + penalty, {"nll": risk, "trm_loss": penalty}
 
     def transfer_risk(self, batch: Batch, features: torch.Tensor) -> torch.Tensor:

@@ -26,6 +26,7 @@ class URM(Algorithm):
         "urm_discriminator_hidden_layers": Hparam(1, choice(1, 2, 3)),
         "urm_generator_output": Hparam("tanh", choice("tanh", "relu"), options=list(_LOWEST_FEATURE)),
     }
+    replayable = True
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:

@@ -14,6 +14,7 @@ class VREx(Algorithm):
         "vrex_lambda": Hparam(1e1, log10_uniform(-1, 5)),
         "vrex_penalty_anneal_iters": Hparam(500, log10_uniform(0, 4)),
     }
+    replayable = True
 
     def objective(self, batch: Batch) -> Objective:
         risks = batch.risks(self.forward(batch.x)[1])

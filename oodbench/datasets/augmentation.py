@@ -4,6 +4,7 @@ It equals torchvision's RandomResizedCrop(scale=(0.7, 1)), RandomHorizontalFlip,
 ColorJitter(0.3, 0.3, 0.3, 0.3) and RandomGrayscale in distribution.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,10 @@ def draw(sizes: np.ndarray, random: np.random.Generator) -> Augmentation:
     )
 
 
+def joined(parts: Sequence[Augmentation]) -> Augmentation:
+    return Augmentation(*map(np.concatenate, zip(*parts, strict=True)))
+
+
 def _draw_boxes(sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:
     attempts = (len(sizes), _CROP_ATTEMPTS)
     area = sizes.prod(axis=1, keepdims=True) * random.uniform(*CROP_AREA, attempts)
@@ -69,7 +74,7 @@ def apply(images: Tensor, settings: Augmentation, side: int) -> Tensor:
         part = Augmentation(*(field[rows] for field in settings))
         cropped = _crop(images[rows], part, side)
         parts.append(_jitter(cropped, part) if cropped.shape[1] == 3 else cropped)
-    return torch.cat(parts)
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _on_device_of(values: np.ndarray, like: Tensor) -> Tensor:

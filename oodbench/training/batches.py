@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
 from typing import TypeVar
 
 import numpy as np
@@ -21,7 +22,7 @@ _AHEAD = 2
 
 
 def prefetched(load: Callable[[T], U], keys: Iterable[T]) -> Iterator[U]:
-    with ThreadPoolExecutor(1, "prefetch") as pool:
+    with ThreadPoolExecutor(_AHEAD, "prefetch") as pool:
         waiting: deque[Future[U]] = deque()
         for key in keys:
             waiting.append(pool.submit(load, key))
@@ -30,10 +31,12 @@ def prefetched(load: Callable[[T], U], keys: Iterable[T]) -> Iterator[U]:
         yield from (future.result() for future in waiting)
 
 
-def staged(array: np.ndarray, device: torch.device) -> Tensor:
-    """A host tensor that can be copied to the device without waiting."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+def staged(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """The arrays joined in a host tensor that can be copied to the device without waiting."""
+    shape, dtype = (sum(map(len, arrays)), *arrays[0].shape[1:]), torch.from_numpy(arrays[0]).dtype
+    tensor = torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+    np.concatenate(arrays, out=tensor.numpy())
+    return tensor
 
 
 def as_floats(pixels: Tensor, device: torch.device) -> Tensor:
@@ -67,19 +70,24 @@ class TrainingBatches:
                 else as_floats(pixels, self._device)
                 for pixels, settings in parts
             ]
-            yield Batch(torch.cat(images), labels.to(self._device, non_blocking=True), len(parts), random)
+            joined = torch.cat(images) if len(images) > 1 else images[0]
+            yield Batch(joined, labels.to(self._device, non_blocking=True), len(self._domains), random)
 
     def _load(
         self, step: int
     ) -> tuple[list[tuple[Tensor, augmentation.Augmentation | None]], Tensor, np.random.Generator]:
         random = np.random.default_rng([self._seed, step])
-        parts, labels = [], []
+        drawn, labels = [], []
         for domain, pool, images, odds in zip(self._domains, self._pools, self._images, self._odds, strict=True):
             chosen = random.choice(pool, self._batch_size, p=odds)
-            settings = augmentation.draw(domain.sizes[chosen], random) if self._augment else None
-            parts.append((staged(images[chosen], self._device), settings))
+            drawn.append((images[chosen], augmentation.draw(domain.sizes[chosen], random) if self._augment else None))
             labels.append(domain.labels[chosen])
-        return parts, staged(np.concatenate(labels), self._device), random
+        parts = []
+        # Domains that are cached at one size are augmented together.
+        for _, alike in groupby(drawn, lambda part: part[0].shape):
+            pixels, settings = zip(*alike, strict=True)
+            parts.append((staged(pixels, self._device), augmentation.joined(settings) if self._augment else None))
+        return parts, staged(labels, self._device), random
 
 
 def _class_balanced(labels: np.ndarray) -> np.ndarray:

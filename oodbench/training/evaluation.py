@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodbench.algorithms import Algorithm
 from oodbench.datasets.trial import TrialData
 from oodbench.selection.scores import mean_variation
 from oodbench.training.batches import as_floats, prefetched, staged
+from oodbench.training.runner import Runner
 from oodbench.training.spec import TrainSpec
 from oodbench.variation.measures import Measures, Undefined, measure
 
 EVALUATION_BATCH = 64
 """DomainBed's. It matters to MTL and ARM, whose predictions depend on the batch."""
+_PIXELS_PER_LOAD = 2**21
 
 
 class Diverged(ArithmeticError):
@@ -30,19 +31,20 @@ class Scored(NamedTuple):
     labels: Tensor
 
 
-@torch.no_grad()
-def score(algorithm: Algorithm, data: TrialData, env: int, indices: np.ndarray, with_features: bool = False) -> Scored:
-    algorithm.modules().eval()
-    device, images = algorithm.task.device, data.images(env)
+def score(runner: Runner, data: TrialData, env: int, indices: np.ndarray, with_features: bool = False) -> Scored:
+    runner.algorithm.modules().eval()
+    device, images = runner.algorithm.task.device, data.images(env)
     labels = torch.from_numpy(data.labels(env)[indices]).to(device)
-    batches = np.split(indices, range(EVALUATION_BATCH, len(indices), EVALUATION_BATCH))
+    load_size = EVALUATION_BATCH * max(1, _PIXELS_PER_LOAD // (EVALUATION_BATCH * data.dataset.image_size**2))
+    loads = np.split(indices, range(load_size, len(indices), load_size))
     kept, totals = [], torch.zeros(2, dtype=torch.float64, device=device)
-    loaded = prefetched(lambda batch: staged(images[batch], device), batches)
-    for pixels, truth in zip(loaded, labels.split(EVALUATION_BATCH), strict=True):
-        features, logits = algorithm.infer(as_floats(pixels, device))
+    loaded = prefetched(lambda load: staged([images[load]], device), loads)
+    for pixels, truth in zip(loaded, labels.split(load_size), strict=True):
+        outputs = [runner.infer(batch) for batch in as_floats(pixels, device).split(EVALUATION_BATCH)]
+        logits = torch.cat([output["logits"] for output in outputs])
         totals[0] += (logits.argmax(dim=1) == truth).sum()
         totals[1] += torch.nn.functional.cross_entropy(logits, truth, reduction="sum")
-        kept.append(features if with_features else features.new_empty(0))
+        kept += [output["features"] for output in outputs] if with_features else [logits.new_empty(0)]
     accuracy, loss = (total / len(indices) for total in totals.tolist())
     return Scored(accuracy, loss, torch.cat(kept), labels)
 
@@ -57,23 +59,23 @@ def pooled(splits: Sequence[Scored]) -> tuple[Tensor, Tensor, Tensor]:
     return torch.cat([s.features for s in splits]), torch.cat([s.labels for s in splits]), torch.cat(domains)
 
 
-def validate(algorithm: Algorithm, data: TrialData, spec: TrainSpec, with_features: bool = False) -> list[Scored]:
+def validate(runner: Runner, data: TrialData, spec: TrainSpec, with_features: bool = False) -> list[Scored]:
     """Each training domain's out-split."""
     limit = spec.protocol.max_validation_images
-    splits = [score(algorithm, data, env, data.split(env).outside[:limit], with_features) for env in spec.train_envs]
+    splits = [score(runner, data, env, data.split(env).outside[:limit], with_features) for env in spec.train_envs]
     if not np.isfinite([split.loss for split in splits]).all():
         raise Diverged("the validation loss is not finite")
     return splits
 
 
-def evaluate(algorithm: Algorithm, data: TrialData, spec: TrainSpec) -> tuple[dict[str, Any], Tensor | None]:
+def evaluate(runner: Runner, data: TrialData, spec: TrainSpec) -> tuple[dict[str, Any], Tensor | None]:
     """A checkpoint's figures, and its [2, features] variation and informativeness where they are defined."""
     protocol = spec.protocol
     samples = protocol.variation_samples if len(spec.train_envs) > 1 and not spec.auxiliary else None
-    splits = validate(algorithm, data, spec, with_features=samples == "validation")
+    splits = validate(runner, data, spec, with_features=samples == "validation")
     figures: dict[str, Any] = {f"env{env}_out_acc": s.accuracy for env, s in zip(spec.train_envs, splits, strict=True)}
     if samples == "training" or spec.score_training_splits:
-        inside = [score(algorithm, data, env, data.split(env).inside, samples == "training") for env in spec.train_envs]
+        inside = [score(runner, data, env, data.split(env).inside, samples == "training") for env in spec.train_envs]
         figures |= {f"env{env}_in_acc": s.accuracy for env, s in zip(spec.train_envs, inside, strict=True)}
         splits = inside if samples == "training" else splits
 
@@ -81,11 +83,11 @@ def evaluate(algorithm: Algorithm, data: TrialData, spec: TrainSpec) -> tuple[di
         if env not in spec.train_envs:
             split = data.split(env)
             figures[f"env{env}_out_acc"] = score(
-                algorithm, data, env, split.outside[: protocol.max_validation_images]
+                runner, data, env, split.outside[: protocol.max_validation_images]
             ).accuracy
             if env in spec.test_envs:
                 figures[f"env{env}_in_acc"] = score(
-                    algorithm, data, env, split.inside[: protocol.max_test_images]
+                    runner, data, env, split.inside[: protocol.max_test_images]
                 ).accuracy
 
     try:

@@ -14,15 +14,16 @@ from oodbench.files import whole
 from oodbench.records import Run
 from oodbench.training.evaluation import measure_domains, pooled, score
 from oodbench.training.models import Classifier
+from oodbench.training.runner import Runner
 from oodbench.variation import sup_variation
 
 
 def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
     """At the run's last checkpoint, with the bandwidth of the training domains for both figures."""
-    algorithm = Classifier(layout.checkpoint(run.folder, run.checkpoints[-1]["step"])).algorithm
+    runner = Runner(Classifier(layout.checkpoint(run.folder, run.checkpoints[-1]["step"])).algorithm)
     limit, distance = run.protocol.max_validation_images, run.protocol.variation_distance
     envs = [*run.slot.train_envs, *run.slot.test_envs]
-    splits = [score(algorithm, data, env, data.split(env).outside[:limit], with_features=True) for env in envs]
+    splits = [score(runner, data, env, data.split(env).outside[:limit], with_features=True) for env in envs]
     training = splits[: len(run.slot.train_envs)]
     available = measure_domains(training, distance)
     measures = {

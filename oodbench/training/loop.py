@@ -16,6 +16,7 @@ from oodbench.training.batches import TrainingBatches
 from oodbench.training.evaluation import Diverged, evaluate, validate
 from oodbench.training.history import History
 from oodbench.training.models import Blueprint
+from oodbench.training.runner import Runner
 from oodbench.training.spec import SWAD_SUFFIX, TrainSpec
 from oodbench.training.swad import Swad, refresh_batch_norm
 
@@ -73,7 +74,8 @@ class _Trainer:
             precision=spec.protocol.precision,
         )
         seed_everything(spec.seed, "initialisation")
-        self.algorithm = blueprint.build()
+        self.algorithm, self.hardware = blueprint.build(), blueprint.hardware()
+        self.runner = Runner(self.algorithm)
         self.batches = TrainingBatches(data, spec.train_envs, spec.hparams, spec.seed, self.algorithm.task.device)
         self.history = History(folder, run_id, spec, blueprint, self.algorithm)
         self.means = _Means()
@@ -88,11 +90,14 @@ class _Trainer:
         started = time.perf_counter()
         for step in progress.count(self.spec.algorithm, self.steps, first):
             seed_everything(self.spec.seed, step)
-            logs = self.algorithm.update(next(batches))
+            logs = self.runner.step(next(batches))
+            is_checkpoint = step % self.checkpoint_freq == 0 or step == self.steps - 1
+            if is_checkpoint:
+                self.hardware.synchronize()  # The mean step time covers what a GPU still has queued.
             self.means.add({**logs, "step_time": torch.tensor(time.perf_counter() - started)})
             if self.swad:
                 self.swad.add_step(step)
-            if step % self.checkpoint_freq == 0 or step == self.steps - 1:
+            if is_checkpoint:
                 self._checkpoint(step)
                 self.algorithm.modules().train()
             if step == self.steps - 1 or (self.swad and self.swad.state["over"]):
@@ -107,14 +112,14 @@ class _Trainer:
 
     def _checkpoint(self, step: int) -> None:
         if self.swad:
-            losses = [split.loss for split in validate(self.algorithm, self.data, self.spec)]
+            losses = [split.loss for split in validate(self.runner, self.data, self.spec)]
             self.swad.end_segment(sum(losses) / len(losses))
         elif step >= self.spec.protocol.first_checkpoint or step == self.steps - 1:
             self._record(step)
 
     def _record(self, step: int, **extras: int) -> None:
         logged = self.means.take()
-        figures, per_feature = evaluate(self.algorithm, self.data, self.spec)
+        figures, per_feature = evaluate(self.runner, self.data, self.spec)
         smallest = min(len(self.data.split(env).inside) for env in self.spec.train_envs)
         epoch = step * self.spec.hparams["batch_size"] / smallest
         record = {**logged, **figures, **extras, "step": step, "epoch": epoch}

@@ -51,7 +51,7 @@ def test_steps_match(case):
 
     labels = case.get("labels", REFERENCE["labels"])
     for number, (step, x, y) in enumerate(zip(case["steps"], REFERENCE["inputs"], labels, strict=True)):
-        algorithm.draw = lambda batch, step=step: step["draws"]
+        algorithm.draw = lambda batch, step=step: step.get("draws", {})
         algorithm.modules().train()
         logs = algorithm.update(
             Batch(doubles(x).flatten(0, 1), torch.tensor(y).flatten(), n_domains, np.random.default_rng())

@@ -120,8 +120,10 @@ def test_adrmx_remixes_two_rows_of_one_class():
     batch = batch_of([[0, 0]] * 4, [1, 0, 0, 0])
     invariant = torch.tensor([[0, 9.0], [1, 0], [1, 0], [1, 0]])
     domain = torch.tensor([[0, 9.0], [2, 0], [2, 0], [2, 0]])
-    assert adrmx.remix_loss(batch, invariant, domain).item() == pytest.approx(softplus(-3) / 2, rel=1e-5)
-    assert adrmx.remix_loss(batch_of([[0, 0]] * 2, [0, 1]), invariant[:2], domain[:2]) == 0
+    assert adrmx.remix_loss(adrmx.with_draws(batch), invariant, domain).item() == pytest.approx(
+        softplus(-3) / 2, rel=1e-5
+    )
+    assert adrmx.remix_loss(adrmx.with_draws(batch_of([[0, 0]] * 2, [0, 1])), invariant[:2], domain[:2]) == 0
 
 
 def test_urm_losses_with_a_constant_discriminator():
