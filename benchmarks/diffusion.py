@@ -1,95 +1,152 @@
-"""Fitting and transferring, against the plain fp32 loops of diffusers' tutorials, with equal networks and steps."""
+"""Fitting and transferring, against the plain fp32 loops of diffusers' tutorials at equal sizes and steps."""
 
 import argparse
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from diffusers import DDPMScheduler, DPMSolverMultistepScheduler
+from diffusers import AutoencoderKL, DDPMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel, UNet2DModel
 from torch import Tensor
 
 from benchmarks.timing import print_header, print_row
 from oodbench.diffusion.ddpm import new_ddpm
-from oodbench.diffusion.denoiser import for_inference
+from oodbench.diffusion.denoiser import TrainableDenoiser, for_inference
 from oodbench.diffusion.fitting import Fitter
-from oodbench.diffusion.sampling import Translator
-from oodbench.diffusion.settings import DDPMSettings
+from oodbench.diffusion.sampling import Translator, as_pixels
+from oodbench.diffusion.settings import DDPMSettings, FitSettings, StableDiffusionSettings
+from oodbench.diffusion.stable_diffusion import new_stable_diffusion
 from oodbench.hardware import Hardware, choose_hardware
 from oodbench.snapshots import Snapshots
 
-# A preset, the image size and the batch size.
-CASES = [("small", 32, 32), ("paper", 32, 8)]
-STEPS = 3
+_WARM_UP_STEPS = 1
 
 
-def plain_fit(unet: Any, images: Tensor) -> None:
-    scheduler, optimizer = DDPMScheduler(), torch.optim.AdamW(unet.parameters(), 1e-4)
-    for _ in range(STEPS):
-        noise, timesteps = torch.randn_like(images), torch.randint(1000, (len(images),), device=images.device)
-        predicted = unet(scheduler.add_noise(images, noise, timesteps), timesteps).sample
-        torch.nn.functional.mse_loss(predicted, noise).backward()
-        torch.nn.utils.clip_grad_norm_(unet.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+class Case(NamedTuple):
+    name: str
+    settings: DDPMSettings | StableDiffusionSettings
+    transfer_batch: int
+    n_transfers: int
+
+    def images(self, count: int, device: torch.device) -> Tensor:
+        side = self.settings.image_size or 0
+        return torch.rand(count, 3, side, side, device=device)
 
 
-@torch.no_grad()
-def plain_transfer(unet: Any, images: Tensor) -> None:
-    scheduler = DPMSolverMultistepScheduler()
-    scheduler.set_timesteps(timesteps=[399, 299, 199, 99])
-    sample = scheduler.add_noise(images, torch.randn_like(images), scheduler.timesteps[:1])
-    for timestep in scheduler.timesteps:
-        sample = scheduler.step(unet(sample, timestep).sample, timestep, sample).prev_sample
+def cases(on_gpu: bool, stable_diffusion: str | None) -> list[Case]:
+    # A preset, the side, the fit's batch and steps, and the transfers' batch and count.
+    sizes = [("small", 32, 32, 20, 64, 256), ("small", 64, 16, 10, 16, 64), ("paper", 32, 16, 5, 32, 32)]
+    if on_gpu:
+        sizes = [("small", 32, 32, 200, 256, 4096), ("small", 64, 32, 200, 256, 2048), ("paper", 64, 32, 60, 256, 512)]
+    found = [
+        Case(
+            f"`{preset}` U-Net, {side} pixels",
+            DDPMSettings(kind="ddpm", preset=preset, image_size=side, batch_size=batch, steps=steps),
+            *transfers,
+        )
+        for preset, side, batch, steps, *transfers in sizes
+    ]
+    if stable_diffusion:
+        settings = StableDiffusionSettings(kind="stable_diffusion", pretrained=stable_diffusion, steps=12)
+        found.append(Case("Stable Diffusion, 256 pixels", settings, 64, 128))
+    return found
 
 
-def seconds(work: Callable[[], object]) -> float:
-    """The second of two runs."""
-    for _ in range(2):
-        started = time.perf_counter()
-        work()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-    return time.perf_counter() - started
+class Plain:
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.vae: Any = None
+        self.prompt: list[Tensor] = []
+        if case.settings.kind == "ddpm":
+            config = new_ddpm(case.settings, 3, 0, Hardware(device, False)).unet.config
+            self.unet = UNet2DModel.from_config(config).to(device)
+        else:
+            self.unet = UNet2DConditionModel.from_pretrained(case.settings.pretrained, subfolder="unet").to(device)
+            self.vae = AutoencoderKL.from_pretrained(case.settings.pretrained, subfolder="vae").to(device)
+            self.prompt = [torch.randn(1, 77, self.unet.config.cross_attention_dim, device=device)]
+
+    @torch.no_grad()
+    def encode(self, images: Tensor) -> Tensor:
+        return self.vae.encode(images).latent_dist.sample() * self.vae.config.scaling_factor if self.vae else images
+
+    def predict(self, noisy: Tensor, timesteps: Tensor) -> Tensor:
+        return self.unet(noisy, timesteps, *(prompt.expand(len(noisy), -1, -1) for prompt in self.prompt)).sample
+
+    def fit(self, images: Tensor, steps: int) -> None:
+        scheduler, optimizer = DDPMScheduler(), torch.optim.AdamW(self.unet.train().parameters(), 1e-4)
+        for _ in range(steps):
+            clean = self.encode(images)
+            noise, timesteps = torch.randn_like(clean), torch.randint(1000, (len(clean),), device=clean.device)
+            predicted = self.predict(scheduler.add_noise(clean, noise, timesteps), timesteps)
+            torch.nn.functional.mse_loss(predicted, noise).backward()
+            torch.nn.utils.clip_grad_norm_(self.unet.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    @torch.no_grad()
+    def transfer(self, images: Tensor, batch_size: int) -> None:
+        self.unet.eval()
+        scheduler = DPMSolverMultistepScheduler()
+        for batch in images.split(batch_size):
+            scheduler.set_timesteps(timesteps=[399, 299, 199, 99])
+            clean = self.encode(batch)
+            sample = scheduler.add_noise(clean, torch.randn_like(clean), scheduler.timesteps[:1])
+            for timestep in scheduler.timesteps:
+                sample = scheduler.step(self.predict(sample, timestep), timestep, sample).prev_sample
+            as_pixels(self.vae.decode(sample / self.vae.config.scaling_factor).sample if self.vae else sample).cpu()
+
+
+class Ours:
+    def __init__(self, case: Case, _device: torch.device) -> None:
+        self.settings, self.hardware = case.settings, choose_hardware()
+        self.denoiser: TrainableDenoiser = (
+            new_ddpm(case.settings, 3, 0, self.hardware)
+            if case.settings.kind == "ddpm"
+            else new_stable_diffusion(case.settings, self.hardware)
+        )
+
+    def fit(self, images: Tensor, steps: int) -> None:
+        settings: FitSettings = self.settings.model_copy(update={"steps": steps})
+        pixels = as_pixels(images).cpu()
+        with tempfile.TemporaryDirectory() as folder:
+            samples = self.denoiser.clean_samples(pixels.__getitem__, len(images), Path(folder))
+            Fitter(self.denoiser, settings, samples, len(images)).run(0, Snapshots(Path(folder), float("inf")))
+
+    def transfer(self, images: Tensor, batch_size: int) -> None:
+        for_inference(self.denoiser.unet, self.hardware)
+        Translator(self.denoiser, batch_size=batch_size).transfer(images, 0.4)
+
+
+def rates(kind: type[Plain | Ours], case: Case, device: torch.device) -> tuple[float, float]:
+    """Images a second in a whole fit, and in transfers, each after a short one that loads the kernels."""
+    loops, steps = kind(case, device), case.settings.steps
+    batch, images = case.images(case.settings.batch_size, device), case.images(case.n_transfers, device)
+
+    def seconds(warm_up: Callable[[], None], work: Callable[[], None]) -> float:
+        for call in (warm_up, work):
+            started = time.perf_counter()
+            call()
+            Hardware(device, False).synchronize()
+        return time.perf_counter() - started
+
+    fitting = seconds(lambda: loops.fit(batch, _WARM_UP_STEPS), lambda: loops.fit(batch, steps))
+    size = case.transfer_batch
+    transferring = seconds(lambda: loops.transfer(images[:size], size), lambda: loops.transfer(images, size))
+    return steps * len(batch) / fitting, len(images) / transferring
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stable_diffusion", help="a pipeline to time too; see benchmarks.random_stable_diffusion")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    cases = []
-    # The plain loops go first, because choosing oodbench's hardware also tunes this process's allocator.
-    for preset, size, batch_size in CASES:
-        settings = DDPMSettings.parse({"kind": "ddpm", "preset": preset, "batch_size": batch_size, "steps": STEPS})
-        unet = new_ddpm(settings, 3, size, Hardware(device, False)).unet.to(memory_format=torch.contiguous_format)
-        images = torch.rand(batch_size, 3, size, size, device=device)
-        cases.append(
-            (
-                settings,
-                images,
-                seconds(partial(plain_fit, unet, images)),
-                seconds(partial(plain_transfer, unet, images)),
-            )
-        )
-
+    chosen = cases(device.type == "cuda", parser.parse_args().stable_diffusion)
+    # The plain loops go first, because choosing oodbench's hardware also tunes this process.
+    plain = [rates(Plain, case, device) for case in chosen]
     print_header("Images a second", "Plain diffusers", "oodbench", "Ratio")
-    hardware = choose_hardware()
-    for settings, images, plain_fitting, plain_transferring in cases:
-        denoiser = new_ddpm(settings, 3, images.shape[-1], hardware)
-        fitting = seconds(partial(_fit, denoiser, settings, images))
-        for_inference(denoiser.unet, hardware)
-        transferring = seconds(partial(Translator(denoiser), images, 0.4))
-        rows = [("Fitting", STEPS, plain_fitting, fitting), ("Transferring", 1, plain_transferring, transferring)]
-        for work, passes, plain, ours in rows:
-            rates = (f"{passes * len(images) / time_taken:.1f}" for time_taken in (plain, ours))
-            print_row(f"{work}, `{settings.preset}` U-Net, {images.shape[-1]} pixels", *rates, f"{plain / ours:.1f}x")
-
-
-def _fit(denoiser: Any, settings: DDPMSettings, images: Tensor) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        Fitter(denoiser, settings, images.__getitem__, len(images)).run(0, Snapshots(Path(folder), float("inf")))
+    for case, theirs in zip(chosen, plain, strict=True):
+        for work, slow, fast in zip(("Fitting", "Transferring"), theirs, rates(Ours, case, device), strict=True):
+            print_row(f"{work}, {case.name}", f"{slow:,.1f}", f"{fast:,.1f}", f"{fast / slow:.1f}x")
 
 
 if __name__ == "__main__":

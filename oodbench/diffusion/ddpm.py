@@ -11,6 +11,7 @@ from torch import Tensor
 
 from oodbench.diffusion.denoiser import TrainableDenoiser
 from oodbench.diffusion.settings import DDPMSettings
+from oodbench.diffusion.streamlining import streamline
 from oodbench.errors import UserError
 from oodbench.hardware import Hardware
 
@@ -22,6 +23,7 @@ class DDPM(TrainableDenoiser):
         size = unet.config.sample_size
         super().__init__(schedule, size if isinstance(size, int) else size[0], hardware)
         self.unet = unet.to(hardware.device, memory_format=torch.channels_last)
+        streamline(unet)
 
     def predict(self, noisy: Tensor, timesteps: Tensor) -> Tensor:
         with self.hardware.autocast():

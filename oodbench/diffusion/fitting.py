@@ -18,6 +18,7 @@ from oodbench.errors import UserError
 from oodbench.files import whole, write_json
 from oodbench.hardware import choose_hardware
 from oodbench.protocol import Precision
+from oodbench.replay import Replays, Tensors
 from oodbench.settings import Settings
 from oodbench.snapshots import Snapshots, seed_everything
 from oodbench.tensor_files import load_optimizer
@@ -90,6 +91,7 @@ class Fitter:
         self._weights = [parameter.detach() for parameter in self._parameters]
         self._average = [weight.clone() for weight in self._weights] if settings.ema_decay else []
         self._optimizer = torch.optim.AdamW(self._parameters, settings.lr, fused=True)
+        self._replays = Replays()
         self._step = 0
         self._recent: list[Tensor] = []
         self.losses: list[tuple[int, float]] = []
@@ -111,7 +113,22 @@ class Fitter:
 
     def _update(self, random: np.random.Generator) -> Tensor:
         settings = self._settings
-        clean = self._samples(random.integers(self._count, size=settings.batch_size))
+        inputs = {"clean": self._samples(random.integers(self._count, size=settings.batch_size))}
+        # Checkpointing saves and restores the random generator, which a recording does not allow.
+        plain = settings.gradient_checkpointing
+        loss = (self._gradients(inputs) if plain else self._replays.run("fit", self._gradients, inputs))["loss"]
+        self._optimizer.param_groups[0]["lr"] = settings.lr * min(1, (self._step + 1) / (settings.warmup_steps + 1))
+        self._optimizer.step()
+        if self._average:
+            # The decay starts low, or a short fit's average would be mostly the initial weights.
+            decay = min(settings.ema_decay, (1 + self._step) / (10 + self._step))
+            torch._foreach_lerp_(self._average, self._weights, 1 - decay)
+        return loss
+
+    def _gradients(self, inputs: Tensors) -> Tensors:
+        """Leaves them in the parameters, where a replay will overwrite them."""
+        settings, clean = self._settings, inputs["clean"]
+        self._optimizer.zero_grad()
         noise = torch.randn(clean.shape, device=clean.device)
         levels = math.ceil(settings.max_time * len(self._alphas_cumprod))
         timesteps = torch.randint(levels, (len(clean),), device=clean.device)
@@ -121,14 +138,7 @@ class Fitter:
             loss.backward()
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(self._parameters, 1.0, foreach=True)
-        self._optimizer.param_groups[0]["lr"] = settings.lr * min(1, (self._step + 1) / (settings.warmup_steps + 1))
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        if self._average:
-            # The decay starts low, or a short fit's average would be mostly the initial weights.
-            decay = min(settings.ema_decay, (1 + self._step) / (10 + self._step))
-            torch._foreach_lerp_(self._average, self._weights, 1 - decay)
-        return total
+        return {"loss": total}
 
     def _loss(self, clean: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         alpha = self._alphas_cumprod[timesteps].view(-1, 1, 1, 1)

@@ -15,6 +15,7 @@ from torch import Tensor
 from oodbench import interruption
 from oodbench.diffusion.denoiser import Denoiser, PixelSource, TrainableDenoiser, for_inference, signed
 from oodbench.diffusion.settings import StableDiffusionSettings
+from oodbench.diffusion.streamlining import streamline
 from oodbench.hardware import Hardware
 from oodbench.tensor_files import load_tree, save_tree
 
@@ -40,6 +41,7 @@ class _Base:
         with torch.no_grad():
             empty_prompt = encoder(tokens.input_ids)[0].to(hardware.device, torch.float32)
         vae = for_inference(AutoencoderKL.from_pretrained(model, subfolder="vae", use_safetensors=True), hardware)
+        streamline(vae)
         return cls(vae, empty_prompt, DDPMScheduler.from_pretrained(model, subfolder="scheduler").config)
 
 
@@ -99,7 +101,9 @@ class StableDiffusion(TrainableDenoiser):
 
 
 def _load_unet(model: str) -> Any:
-    return UNet2DConditionModel.from_pretrained(model, subfolder="unet", use_safetensors=True)
+    unet = UNet2DConditionModel.from_pretrained(model, subfolder="unet", use_safetensors=True)
+    streamline(unet)
+    return unet
 
 
 def new_stable_diffusion(settings: StableDiffusionSettings, hardware: Hardware) -> StableDiffusion:
