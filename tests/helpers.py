@@ -12,7 +12,7 @@ from PIL import Image
 
 from oodbench import layout
 from oodbench.datasets import DatasetRef, open_dataset
-from oodbench.jobs import read_sweep
+from oodbench.jobs import inspection, read_sweep
 from oodbench.jobs.execution import execute
 from oodbench.jobs.launching import expected_of
 from oodbench.jobs.planning import plan_sweep
@@ -31,6 +31,7 @@ TINY = {
     "checkpoint_freq": 3,
 }
 FAULTY = {"algorithms": ["Faulty"], "plugins": [str(ROOT / "tests/jobs/faulty.py")]}
+EXACT = {"exact": {"denoiser": {"kind": "exact"}, "groups": "pooled", "threshold": 1.0}}
 TINY_DDPM = {"kind": "ddpm", "widths": [8, 16], "steps": 4, "batch_size": 4}
 
 
@@ -103,6 +104,11 @@ def records(folder):
         key = (args["algorithm"], tuple(args["test_envs"]), args["hparams_seed"], args["trial_seed"])
         found[key] = [{k: v for k, v in line.items() if k not in ("step_time", "run_id", "protocol")} for line in lines]
     return found
+
+
+def summary(folder):
+    """The status on one line."""
+    return " ".join(inspection.status(folder).split())
 
 
 def stamps(folder, pattern):

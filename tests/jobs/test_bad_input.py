@@ -7,9 +7,8 @@ import pytest
 
 from oodbench import sweep
 from oodbench.errors import UserError
-from tests.helpers import run_command, tiny_values, write_toml
+from tests.helpers import EXACT, run_command, tiny_values, write_toml
 
-EXACT = {"denoiser": {"kind": "exact"}}
 MISTAKES = [
     ({"algorithms": ["CORRAL"]}, "unknown algorithm 'CORRAL'; did you mean 'CORAL'?"),
     ({"datasets": ["pacs"]}, "unknown dataset 'pacs'; did you mean 'PACS'?"),
@@ -40,9 +39,12 @@ MISTAKES = [
     ({"dsi": {"x": {"denoiser": {"kind": "ddpm", "max_time": 0.3}}}}, "beyond the max_time"),
     ({"dsi": {"x": {"denoiser": {"kind": "ddpm", "widths": [8] * 7}}}}, "cannot halve"),
     ({"dsi": {"x": {"denoiser": {"kind": "ddpm"}, "models": {"a": "./gone"}}}}, "neither a folder nor a hub id"),
-    ({"dsi": {"x": {**EXACT, "groups": "poled"}}}, "dsi.x.groups: unknown value 'poled'; did you mean 'pooled'?"),
-    ({"dsi": {"x": {**EXACT, "members": ["source"]}}}, "did you mean 'sources'?"),
-    ({"dsi": {"x": {**EXACT, "start_times": [50]}}}, "dsi.x.start_times: should be less than or equal to 1"),
+    (
+        {"dsi": {"x": {**EXACT["exact"], "groups": "poled"}}},
+        "dsi.x.groups: unknown value 'poled'; did you mean 'pooled'?",
+    ),
+    ({"dsi": {"x": {**EXACT["exact"], "members": ["source"]}}}, "did you mean 'sources'?"),
+    ({"dsi": {"x": {**EXACT["exact"], "start_times": [50]}}}, "dsi.x.start_times: should be less than or equal to 1"),
     ({"dsi": {"x": {"denoiser": {"kind": "ddpm"}, "groups": "pooled", "models": {"pooled": "a/b"}}}}, "may have seen"),
     ({"dsi": {"x": {"denoiser": {"kind": "ddpm"}, "groups": [["a", "b"]], "models": {"a+b": "a/b"}}}}, "may have seen"),
     ({"slurm": {"options": {"comment": "a\nrm -r x"}}}, "should be one line"),

@@ -14,12 +14,13 @@ import pytest
 
 from oodbench import layout
 from oodbench.errors import UserError
-from oodbench.jobs import inspection, launch, read_sweep
+from oodbench.jobs import launch, read_sweep
 from oodbench.jobs.execution import execute_logged
 from oodbench.jobs.local import worker_environments
 from oodbench.jobs.planning import plan_sweep
 from oodbench.reports import Report
 from tests.helpers import (
+    EXACT,
     FAULTY,
     TINY_DDPM,
     command,
@@ -27,18 +28,13 @@ from tests.helpers import (
     run_command,
     run_here,
     stamps,
+    summary,
     tiny_sweep,
     tiny_values,
     wait_for,
     write_images,
     write_toml,
 )
-
-EXACT = {"exact": {"denoiser": {"kind": "exact"}, "groups": "pooled", "threshold": 1.0}}
-
-
-def summary(folder):
-    return " ".join(inspection.status(folder).split())
 
 
 def start(file):

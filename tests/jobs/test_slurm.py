@@ -8,15 +8,13 @@ from collections import Counter
 import psutil
 import pytest
 
-from oodbench.jobs import inspection
 from oodbench.jobs.slurm_queue import Ledger
 from oodbench.reports import Report
-from tests.helpers import FAULTY, TINY_DDPM, records, run_command, tiny_values, wait_for, write_toml
+from tests.helpers import EXACT, FAULTY, TINY_DDPM, records, run_command, summary, tiny_values, wait_for, write_toml
 
 pytestmark = pytest.mark.skipif(
     "OODBENCH_TEST_SLURM" not in os.environ, reason="needs the test cluster: make test-slurm"
 )
-EXACT = {"exact": {"denoiser": {"kind": "exact"}, "groups": "pooled", "threshold": 1.0}}
 
 
 def queue(*options):
@@ -43,10 +41,6 @@ def launch(file, *flags):
     result = run_command("sweep", "launch", file, *flags)
     assert result.returncode == 0, result.stderr
     return result.stderr
-
-
-def summary(tmp_path):
-    return " ".join(inspection.status(tmp_path / "out").split())
 
 
 def assert_equals_a_local_launch(file, tmp_path):
@@ -113,10 +107,10 @@ def test_cancelling_leaves_nothing_running_and_deleting_spares_what_runs(images,
     launch(file)
     wait_for((faults / "reached").exists)
     assert "Deleted 0" in run_command("sweep", "delete_incomplete", file).stdout
-    assert "running" in summary(tmp_path)
+    assert "running" in summary(tmp_path / "out")
     assert "Cancelled" in run_command("sweep", "cancel", file).stdout
     assert not queue()
-    assert summary(tmp_path) == "prepare 1 done train 6 pending"
+    assert summary(tmp_path / "out") == "prepare 1 done train 6 pending"
     assert any(tmp_path.glob("out/*/snapshot.safetensors"))
 
 
@@ -140,21 +134,24 @@ def test_a_sweep_over_the_site_s_submit_limit_completes_despite_failures(images,
     )
     assert "A relay job submits them" in launch(file)
     wait_for(lambda: not queue(), 400)
-    assert "train 1 done, 2 failed select 1 partial transfer 1 partial dsi 1 partial" in summary(tmp_path)
-    assert "the plug-in gave up" in summary(tmp_path)
-    assert "ended without a result" in summary(tmp_path)
+    assert "train 1 done, 2 failed select 1 partial transfer 1 partial dsi 1 partial" in summary(tmp_path / "out")
+    assert "the plug-in gave up" in summary(tmp_path / "out")
+    assert "ended without a result" in summary(tmp_path / "out")
     assert [cell["n"] for cell in Report(tmp_path / "out", ["validation"]).cells()] == [1, 1]
 
     shutil.rmtree(faults)
     launch(file)
     wait_for(lambda: not queue(), 400)
-    assert summary(tmp_path) == "prepare 1 done diffusion 1 done train 3 done select 1 done transfer 1 done dsi 1 done"
+    assert (
+        summary(tmp_path / "out")
+        == "prepare 1 done diffusion 1 done train 3 done select 1 done transfer 1 done dsi 1 done"
+    )
 
 
 def test_status_names_a_job_that_cannot_start_and_a_changed_sweep_cancels_what_it_replaces(images, tmp_path):
     file = sweep_file(images, tmp_path, {"time": 90}, test_envs=[0])
     launch(file)
-    wait_for(lambda: "holding jobs back (PartitionTimeLimit)" in summary(tmp_path))
+    wait_for(lambda: "holding jobs back (PartitionTimeLimit)" in summary(tmp_path / "out"))
     before = queue("--name=oodbench-train", "--format=%i")
     launch(file, "--hparams", '{"lr": 0.5}')
     after = queue("--name=oodbench-train", "--format=%i")
