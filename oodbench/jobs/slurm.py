@@ -40,7 +40,7 @@ def submit(root: Path, plan: Plan, ledger: Ledger) -> int:
         return 0
     submitter = _Submitter(root, plan, ledger)
     # The relay goes first and on hold: once the site refuses a job, there would be no room for it.
-    relay = ledger.relay = submitter.submit("select", [partial(_relay, root)], hold=True, time=_RELAY_MINUTES)[0]
+    relay = ledger.relay = submitter.submit_held_relay()
     ledger.save()
     try:
         left = len(pending) - submitter.submit_in_order(pending)
@@ -85,6 +85,10 @@ class _Submitter:
         # With half the capacity, one array runs while the relay replaces the other.
         self._array_size = max(1, min(*map(int, caps), capacity // 2))
 
+    def submit_held_relay(self) -> str:
+        resources = self._settings.for_stage("select")
+        return self._submit("relay", resources, [partial(_relay, self._root)], hold=True, time=_RELAY_MINUTES)[0]
+
     def submit_in_order(self, pending: Sequence[Job]) -> int:
         """Stops at the first job that does not fit, so no job is ever queued ahead of its inputs."""
         ledger, submitted = self._ledger, 0
@@ -102,7 +106,7 @@ class _Submitter:
                 dependency = {"dependency": "afterany:" + ":".join(sorted(inputs))} if inputs else {}
                 tasks = [Task(self._root, pack, self._plan.runtime, resources.cpus) for pack in array]
                 try:
-                    ids = self.submit(stage, tasks, **dependency)
+                    ids = self._submit(stage, resources, tasks, **dependency)
                 except _NoRoom:
                     self._array_size = len(array) // 2
                     continue
@@ -114,10 +118,12 @@ class _Submitter:
                 del packs[: len(array)]
         return submitted
 
-    def submit(self, stage: str, tasks: Sequence[Callable[[], None]], **options: Any) -> list[str]:
+    def _submit(
+        self, role: str, resources: Resources, tasks: Sequence[Callable[[], None]], **options: Any
+    ) -> list[str]:
         # A new executor each time, because submitit's parameters accumulate.
         executor = submitit.SlurmExecutor(self._root / LOGS, max_num_timeout=self._settings.max_timeouts)
-        parameters = self._parameters(stage, self._settings.for_stage(stage), options)
+        parameters = self._parameters(role, resources, options)
         executor.update_parameters(**parameters)
         # The relay's own allocation must not leak into new jobs, and the environment must not override the sweep.
         unstated = {"account", "partition", "qos"} - {*parameters, *parameters["additional_parameters"]}
@@ -131,12 +137,12 @@ class _Submitter:
             reason = " ".join(str(error).split())
             raise (_NoRoom if _OVER_A_LIMIT.search(reason) else UserError)(f"SLURM refused a job: {reason}") from None
 
-    def _parameters(self, stage: str, resources: Resources, options: dict[str, Any]) -> dict[str, Any]:
+    def _parameters(self, role: str, resources: Resources, options: dict[str, Any]) -> dict[str, Any]:
         stated = {name.replace("_", "-"): value for name, value in resources.options.items() if value is not False}
         asks_for_gpus = any(name == "gres" or name.startswith("gpus") for name in stated)
         gpus = int(self._has_gpus and not asks_for_gpus) if resources.gpus is None else resources.gpus
         parameters = {
-            "job_name": f"{JOB_NAME}-{'relay' if 'hold' in options else stage}",
+            "job_name": f"{JOB_NAME}-{role}",
             "partition": resources.partition,
             "account": resources.account,
             "gres": f"gpu:{gpus}" if gpus else None,
