@@ -23,7 +23,9 @@ from oodbench.errors import UserError
 from oodbench.files import whole
 from oodbench.hardware import choose_hardware
 from oodbench.hashing import digest
+from oodbench.protocol import Protocol
 from oodbench.training.batches import as_floats
+from oodbench.training.evaluation import scored_split
 from oodbench.training.models import Classifier
 
 _SAMPLES = 10
@@ -67,8 +69,8 @@ def transfer_shard(values: dict[str, Any], data: TrialData, root: Path, folder: 
 class _Shard:
     def __init__(self, spec: DSISpec, data: TrialData) -> None:
         self._spec, self._data = spec, data
-        self._protocol = spec.values["protocol"]
-        self._hardware = choose_hardware(self._protocol["precision"])
+        self._protocol = Protocol.parse(spec.values["protocol"])
+        self._hardware = choose_hardware(self._protocol.precision)
         self.n_transferred = 0
 
     @cached_property
@@ -83,13 +85,8 @@ class _Shard:
         if part == "validation":
             own = dataset.validation_domain
             envs = [dataset.domain_index(own)] if own else self._spec.values["train_envs"]
-        splits = [self._data.split(env) for env in envs]
-        chosen = [
-            split.inside[: self._protocol["max_test_images"]]
-            if part == "test"
-            else split.outside[: self._protocol["max_validation_images"]]
-            for split in splits
-        ]
+        splits = [scored_split(self._data, env, self._protocol) for env in envs]
+        chosen = [split.inside if part == "test" else split.outside for split in splits]
         for env, indices in zip(envs, chosen, strict=True):
             for number, start in enumerate(range(0, len(indices), BLOCK_SIZE)):
                 yield _Block(part, env, number, indices[start : start + BLOCK_SIZE], sum(map(len, chosen)))

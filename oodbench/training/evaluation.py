@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from oodbench.algorithms import Algorithm
+from oodbench.datasets.splits import Split
 from oodbench.datasets.trial import TrialData
+from oodbench.protocol import Protocol
 from oodbench.selection.scores import mean_variation
 from oodbench.training.batches import as_floats, prefetched, staged
 from oodbench.training.spec import TrainSpec
@@ -28,6 +30,12 @@ class Scored(NamedTuple):
     features: Tensor
     """Empty unless they were asked for."""
     labels: Tensor
+
+
+def scored_split(data: TrialData, env: int, protocol: Protocol) -> Split:
+    """A domain's split, cut to the protocol's limits on test and validation images."""
+    inside, outside = data.split(env)
+    return Split(inside[: protocol.max_test_images], outside[: protocol.max_validation_images])
 
 
 @torch.no_grad()
@@ -59,8 +67,8 @@ def pooled(splits: Sequence[Scored]) -> tuple[Tensor, Tensor, Tensor]:
 
 def validate(algorithm: Algorithm, data: TrialData, spec: TrainSpec, with_features: bool = False) -> list[Scored]:
     """Each training domain's out-split."""
-    limit = spec.protocol.max_validation_images
-    splits = [score(algorithm, data, env, data.split(env).outside[:limit], with_features) for env in spec.train_envs]
+    held_out = {env: scored_split(data, env, spec.protocol).outside for env in spec.train_envs}
+    splits = [score(algorithm, data, env, indices, with_features) for env, indices in held_out.items()]
     if not np.isfinite([split.loss for split in splits]).all():
         raise Diverged("the validation loss is not finite")
     return splits
@@ -79,14 +87,10 @@ def evaluate(algorithm: Algorithm, data: TrialData, spec: TrainSpec) -> tuple[di
 
     for env in range(len(protocol.domains)):
         if env not in spec.train_envs:
-            split = data.split(env)
-            figures[f"env{env}_out_acc"] = score(
-                algorithm, data, env, split.outside[: protocol.max_validation_images]
-            ).accuracy
+            split = scored_split(data, env, protocol)
+            figures[f"env{env}_out_acc"] = score(algorithm, data, env, split.outside).accuracy
             if env in spec.test_envs:
-                figures[f"env{env}_in_acc"] = score(
-                    algorithm, data, env, split.inside[: protocol.max_test_images]
-                ).accuracy
+                figures[f"env{env}_in_acc"] = score(algorithm, data, env, split.inside).accuracy
 
     try:
         measures = measure_domains(splits, protocol.variation_distance) if samples else None

@@ -12,7 +12,7 @@ from oodbench import layout
 from oodbench.datasets.trial import TrialData
 from oodbench.files import whole
 from oodbench.records import Run
-from oodbench.training.evaluation import measure_domains, pooled, score
+from oodbench.training.evaluation import measure_domains, pooled, score, scored_split
 from oodbench.training.models import Classifier
 from oodbench.variation import sup_variation
 
@@ -20,9 +20,11 @@ from oodbench.variation import sup_variation
 def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
     """At the run's last checkpoint, with the bandwidth of the training domains for both figures."""
     algorithm = Classifier(layout.checkpoint(run.folder, run.checkpoints[-1]["step"])).algorithm
-    limit, distance = run.protocol.max_validation_images, run.protocol.variation_distance
+    protocol, distance = run.protocol, run.protocol.variation_distance
     envs = [*run.slot.train_envs, *run.slot.test_envs]
-    splits = [score(algorithm, data, env, data.split(env).outside[:limit], with_features=True) for env in envs]
+    splits = [
+        score(algorithm, data, env, scored_split(data, env, protocol).outside, with_features=True) for env in envs
+    ]
     training = splits[: len(run.slot.train_envs)]
     available = measure_domains(training, distance)
     measures = {
