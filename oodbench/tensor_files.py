@@ -11,6 +11,12 @@ from safetensors.torch import save_file
 from oodbench.files import whole
 
 
+def save_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
+    """By name alone, which the reports can read without torch."""
+    with whole(path) as scratch:
+        save_file(tensors, scratch, metadata)
+
+
 def save_tree(path: Path, tree: Any) -> None:
     """Dicts, lists and tuples of tensors and JSON values."""
     tensors: dict[str, torch.Tensor] = {}
@@ -26,8 +32,7 @@ def save_tree(path: Path, tree: Any) -> None:
         return node
 
     structure = json.dumps(flatten(tree, ""))
-    with whole(path) as scratch:
-        save_file(tensors, scratch, {"structure": structure})
+    save_tensors(path, tensors, {"structure": structure})
 
 
 def load_tree(path: Path) -> Any:

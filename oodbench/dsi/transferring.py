@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from oodbench import interruption, layout, progress
@@ -20,10 +19,10 @@ from oodbench.dsi.logit_blocks import BLOCK_SIZE, LogitBlock, model_folder
 from oodbench.dsi.spec import DSISpec
 from oodbench.dsi.transfer_cache import cached_transfers
 from oodbench.errors import UserError
-from oodbench.files import whole
 from oodbench.hardware import choose_hardware
 from oodbench.hashing import digest
 from oodbench.protocol import Protocol
+from oodbench.tensor_files import save_tensors
 from oodbench.training.batches import as_floats
 from oodbench.training.evaluation import scored_split
 from oodbench.training.models import Classifier
@@ -154,5 +153,4 @@ class _Shard:
                     name = f"{start_time}/{self._spec.sources[source]}"
                     samples[name] = self._transfers(block, images, start_time, source, rows)
         pixels = {name: as_pixels(resized(batch, (side, side))).cpu().contiguous() for name, batch in samples.items()}
-        with whole(path) as scratch:
-            save_file(pixels, scratch)
+        save_tensors(path, pixels)

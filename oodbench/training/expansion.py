@@ -6,12 +6,11 @@ This reads the test domain's held-out split, so it is stored where no selection 
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from oodbench import layout
 from oodbench.datasets.trial import TrialData
-from oodbench.files import whole
 from oodbench.records import Run
+from oodbench.tensor_files import save_tensors
 from oodbench.training.evaluation import measure_domains, pooled, score, scored_split
 from oodbench.training.models import Classifier
 from oodbench.variation import sup_variation
@@ -33,5 +32,5 @@ def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
         "informativeness": available.informativeness,
         "sup_variation_lower_bound": torch.tensor([sup_variation(*pooled(training))]),
     }
-    with whole(folder / layout.EXPANSION) as scratch:
-        save_file({name: values.cpu().clone() for name, values in measures.items()}, scratch, {"run_id": run.id})
+    copies = {name: values.cpu().clone() for name, values in measures.items()}
+    save_tensors(folder / layout.EXPANSION, copies, {"run_id": run.id})

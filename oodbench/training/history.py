@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 import oodbench
 from oodbench import layout
 from oodbench.algorithms import Algorithm
-from oodbench.files import whole, write_text
+from oodbench.files import write_text
 from oodbench.selection.scores import selectable_steps
+from oodbench.tensor_files import save_tensors
 from oodbench.training.models import Blueprint, save_model
 from oodbench.training.spec import TrainSpec
 
@@ -38,8 +38,7 @@ class History:
 
     def write(self) -> None:
         if self._per_feature:
-            with whole(self._folder / layout.FEATURES) as scratch:
-                save_file(self._per_feature, scratch)
+            save_tensors(self._folder / layout.FEATURES, self._per_feature)
         lines = [json.dumps({**_finite(record), **self._header}) + "\n" for record in self.records]
         write_text(self._folder / layout.RESULTS, "".join(lines))
         self.prune(self._needed_on_resume)
