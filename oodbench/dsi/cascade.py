@@ -20,6 +20,16 @@ class Outcome(NamedTuple):
     """How far each image went: 0 for no transfer, else the number of its last start time."""
 
 
+class Prediction(NamedTuple):
+    labels: Tensor
+    confidences: Tensor
+    logits: Tensor
+    levels: Tensor
+    """0 where the image was not transferred, else the number of the last start time that was tried."""
+    transferred: dict[str, Tensor]
+    """By source: each image's last transfer, or the image itself at level 0."""
+
+
 def cascade(original: Tensor, transferred: TransferredLogits, setting: Cascade, sources: Sequence[str]) -> Outcome:
     score, members = CONFIDENCES[setting.confidence], setting.source_indices(sources)
     # In float64, because a classifier's confidence often rounds to 1 in float32.

@@ -3,28 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from oodbench.dsi.cascade import cascade
+from oodbench.dsi.cascade import Prediction, cascade
 from oodbench.dsi.settings import Cascade
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Translate = Callable[[Tensor, float], Tensor]
-
-
-class Prediction(NamedTuple):
-    labels: Tensor
-    confidences: Tensor
-    logits: Tensor
-    levels: Tensor
-    """0 where the image was not transferred, else the number of the last start time that was tried."""
-    transferred: dict[str, Tensor]
-    """By source: each image's last transfer, or the image itself at level 0."""
 
 
 class DSI:
@@ -89,7 +79,8 @@ class DSI:
         """Path, label, confidence and level of every picture below a folder; optionally saves the transfers."""
         from oodbench.dsi.pictures import predict_pictures
 
-        return predict_pictures(self, Path(images), Path(transfers_dir) if transfers_dir else None)
+        destination = Path(transfers_dir) if transfers_dir else None
+        return predict_pictures(self, self.classes, self.image_size, Path(images), destination)
 
     def _classify(self, images: Tensor) -> Tensor:
         weight = next(self.classifier.parameters(), None) if isinstance(self.classifier, nn.Module) else None
