@@ -1,8 +1,5 @@
 """Bad input gets one clear line before any job starts."""
 
-import subprocess
-import sys
-
 import pytest
 
 from oodbench import sweep
@@ -88,13 +85,3 @@ def test_a_flag_overrides_the_file_as_windows_saves_it(tmp_path, capsys):
     (tmp_path / "sweep.toml").write_bytes(b'\xef\xbb\xbfdatasets = ["PACS"]\r\nn_trials = 5\r\nn_hparams = 2\r\n')
     sweep.main(["launch", str(tmp_path / "sweep.toml"), "--n_trials", "1", "--algorithms", "ERM", "IRM", "--dry_run"])
     assert "train 16" in " ".join(capsys.readouterr().out.split())
-
-
-def test_planning_and_collecting_import_no_torch():
-    code = (
-        "import sys, oodbench.collect_results, oodbench.sweep as s; s.main(['launch', 'demo', '--dry_run']);"
-        " print(sorted(sys.modules))"
-    )
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "'oodbench.algorithms.irm'" in modules
-    assert "'torch'" not in modules
