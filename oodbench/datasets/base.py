@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -140,3 +140,11 @@ def name_key(name: str) -> str:
     """
     folded = unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
     return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W_])", "", folded)
+
+
+def refuse_twins(kind: str, names: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if name_key(name) in seen:
+            raise UserError(f"the {kind} {seen[name_key(name)]!r} and {name!r} differ only in spelling")
+        seen[name_key(name)] = name

@@ -7,21 +7,24 @@ from pathlib import Path
 from typing import ClassVar
 
 from oodbench.datasets import layouts
-from oodbench.datasets.base import Contents, Dataset, DatasetRef, name_key
+from oodbench.datasets.base import Contents, Dataset, DatasetRef, name_key, refuse_twins
 from oodbench.datasets.index import index_files
 from oodbench.errors import UserError
+
+Counts = Mapping[str, int | None]
+Aliases = Mapping[str, Sequence[str]]
 
 
 class ImageFolder(Dataset):
     """A published dataset: its domains are found by name, and its counts are checked."""
 
-    counts: ClassVar[Mapping[str, int | None]]
+    counts: ClassVar[Counts]
     """The published number of images in each domain, in the domains' order."""
     n_classes: ClassVar[int | None] = None
     class_spellings: ClassVar[Sequence[str]] = ()
     folder_names: ClassVar[Sequence[str]] = ()
     """Names of the dataset's folder besides the class's. Downloads use the first."""
-    domain_aliases: ClassVar[Mapping[str, Sequence[str]]] = {}
+    domain_aliases: ClassVar[Aliases] = {}
 
     def __init__(self, ref: DatasetRef) -> None:
         super().__init__(ref)
@@ -93,17 +96,9 @@ class OwnFolder(Dataset):
         self._folders = sorted(folders, key=lambda folder: name_key(folder.name))
         self._strays = [child for child in layouts.subfolders(root) if child not in folders]
         self.domain_names = [unicodedata.normalize("NFC", folder.name) for folder in self._folders]
-        refuse_twins(self.domain_names)
+        refuse_twins("domains", self.domain_names)
 
     def load(self, trial_seed: int) -> Contents:
         skipped = [path for stray in self._strays for path in layouts.walk_files(stray) if layouts.is_image(path)]
         scans = [layouts.scan_domain(folder, skipped) for folder in self._folders]
         return index_files(self, dict(zip(self.domain_names, scans, strict=True)), skipped)
-
-
-def refuse_twins(domain_names: Sequence[str]) -> None:
-    seen: dict[str, str] = {}
-    for name in domain_names:
-        if name_key(name) in seen:
-            raise UserError(f"domains {seen[name_key(name)]!r} and {name!r} differ only in spelling")
-        seen[name_key(name)] = name

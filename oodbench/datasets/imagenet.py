@@ -1,13 +1,13 @@
 """Training on ImageNet and testing on one of its renditions."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from oodbench.datasets import layouts
 from oodbench.datasets.base import DATASETS
-from oodbench.datasets.folders import ImageFolder
+from oodbench.datasets.folders import Counts, ImageFolder
 from oodbench.errors import UserError
 
 SOURCE_FOLDERS = ("imagenet", "ImageNet1k", "ILSVRC", "ILSVRC2012")
@@ -54,7 +54,7 @@ class _ImageNetRendition(ImageFolder):
 class ImageNetR(_ImageNetRendition):
     """Hendrycks et al., The Many Faces of Robustness, ICCV 2021. Trains on the 200 matching classes."""
 
-    counts: ClassVar[Mapping[str, int | None]] = {"ImageNet": None, "ImageNet-R": 30_000}
+    counts: ClassVar[Counts] = {"ImageNet": None, "ImageNet-R": 30_000}
     test_domain = "ImageNet-R"
     n_classes = 200
     folder_names = ("imagenet-r",)
@@ -72,7 +72,7 @@ class ImageNetR(_ImageNetRendition):
 class ImageNetSketch(_ImageNetRendition):
     """Wang et al., Learning Robust Global Representations by Penalizing Local Predictive Power, NeurIPS 2019."""
 
-    counts: ClassVar[Mapping[str, int | None]] = {"ImageNet": 1_281_167, "ImageNet-Sketch": 50_889}
+    counts: ClassVar[Counts] = {"ImageNet": 1_281_167, "ImageNet-Sketch": 50_889}
     test_domain = "ImageNet-Sketch"
     n_classes = 1000
     folder_names = ("imagenet-sketch", "sketch")

@@ -13,7 +13,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from oodbench import interruption
-from oodbench.datasets.base import Contents, Dataset, Domain, name_key
+from oodbench.datasets.base import Contents, Dataset, Domain, name_key, refuse_twins
 from oodbench.datasets.decoding import decode, upright_size
 from oodbench.datasets.layouts import FilesByClass
 from oodbench.errors import UserError
@@ -59,10 +59,8 @@ def index_files(
 def _class_names(files: Mapping[str, FilesByClass], spellings: Sequence[str] | None) -> list[str]:
     names: dict[str, str] = {}
     for domain, by_class in files.items():
-        seen: dict[str, str] = {}
+        refuse_twins(f"{domain} classes", by_class)
         for name in by_class:
-            if seen.setdefault(name_key(name), name) != name:
-                raise UserError(f"classes {seen[name_key(name)]!r} and {name!r} of {domain} differ only in spelling")
             names.setdefault(name_key(name), unicodedata.normalize("NFC", name))
     if spellings is None:
         return [names[key] for key in sorted(names)]

@@ -46,12 +46,16 @@ def walk_files(folder: str | Path, _ancestors: tuple[str, ...] = ()) -> Iterator
     for entry in sorted(_visible(folder), key=lambda entry: file_order(entry.name)):
         if entry.is_dir():
             below.append(entry.path)
-        elif entry.is_symlink() and not os.path.exists(entry.path):
-            raise UserError(f"{entry.path} is a link to something that does not exist")
         else:
+            _refuse_dead_link(entry)
             yield entry.path
     for path in sorted(below):
         yield from walk_files(path, (*_ancestors, real))
+
+
+def _refuse_dead_link(entry: os.DirEntry[str]) -> None:
+    if entry.is_symlink() and not os.path.exists(entry.path):
+        raise UserError(f"{entry.path} is a link to something that does not exist")
 
 
 def has_classes(folder: Path) -> bool:
@@ -83,10 +87,10 @@ def _scan_classes(folder: Path, skipped: list[str]) -> FilesByClass:
                 (images if is_image(path) else skipped).append(path)
             if images:
                 found[entry.name] = images
-        elif not os.path.exists(entry.path):
-            raise UserError(f"{entry.path} is a link to something that does not exist")
-        elif is_image(entry.name):
-            skipped.append(entry.path)
+        else:
+            _refuse_dead_link(entry)
+            if is_image(entry.name):
+                skipped.append(entry.path)
     return found
 
 

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from oodbench.datasets.base import Contents, Dataset, DatasetRef, name_key
-from oodbench.datasets.folders import refuse_twins
+from oodbench.datasets.base import Contents, Dataset, DatasetRef, name_key, refuse_twins
 from oodbench.datasets.index import index_files
 from oodbench.datasets.layouts import FilesByClass, file_order
 from oodbench.errors import UserError
@@ -27,7 +26,7 @@ class Manifest(Dataset):
         sizes = Counter(domain for _, _, domain, _ in self._rows)
         self.domain_names = sorted(sizes, key=name_key)
         self.expected_sizes = [sizes[name] for name in self.domain_names]
-        refuse_twins(self.domain_names)
+        refuse_twins("domains", self.domain_names)
         if len(self.domain_names) < 2:
             raise UserError(f"{self._path} should list two or more domains")
 

@@ -1,14 +1,10 @@
 """DomainBed's image-folder datasets, with their domains in its order."""
 
-from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from oodbench.datasets.base import DATASETS, PHOTO_HPARAMS
-from oodbench.datasets.folders import ImageFolder
+from oodbench.datasets.folders import Aliases, Counts, ImageFolder
 from oodbench.hparams import Hparam, Space, log2_uniform
-
-Counts = Mapping[str, int | None]
-Aliases = Mapping[str, Sequence[str]]
 
 
 @DATASETS.register
