@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oodbench import cli
-from oodbench.errors import unknown
 from oodbench.files import write_text
 from oodbench.reports.report import FORMATS, Report
 
@@ -25,21 +24,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--figures", type=Path, metavar="DIR", help="also save the figures there, as PNG and PDF")
     add("--output", type=Path, metavar="FILE", help="default: standard output, or INPUT_DIR/report.html for html")
     arguments = parser.parse(argv)
-    if arguments.format not in FORMATS:
-        raise unknown("format", arguments.format, FORMATS)
-
     report = Report(arguments.input_dir, arguments.selection, arguments.delta, arguments.r0, arguments.spread)
     text = report.render(arguments.format, arguments.details)
     if arguments.format == "csv":
-        print(*report.collection.notes, sep="\n", end="\n" * bool(report.collection.notes), file=sys.stderr)
+        for note in report.collection.notes:
+            print(note, file=sys.stderr)
     output = arguments.output or (arguments.input_dir / "report.html" if arguments.format == "html" else None)
     if output:
         write_text(output, text)
         print(f"Wrote {output}", file=sys.stderr)
     else:
         print(text, end="", flush=True)
-    for path in report.save_figures(arguments.figures) if arguments.figures else ():
-        print(f"Wrote {path} and .pdf", file=sys.stderr)
+    if arguments.figures:
+        for path in report.save_figures(arguments.figures):
+            print(f"Wrote {path} and .pdf", file=sys.stderr)
     return 0
 
 

@@ -22,12 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse(argv)
     if arguments.archive and (len(arguments.datasets) > 1 or arguments.check):
         raise UserError("--archive goes with one dataset, and not with --check")
-    for name in () if arguments.check else arguments.datasets:
-        if name not in SOURCES:
-            raise unknown("downloadable dataset", name, SOURCES)
-
-    for name in () if arguments.check else arguments.datasets:
-        install(SOURCES[name], arguments.data_dir, arguments.archive, arguments.mirror)
+    if not arguments.check:
+        if strangers := [name for name in arguments.datasets if name not in SOURCES]:
+            raise unknown("downloadable dataset", strangers[0], SOURCES)
+        for name in arguments.datasets:
+            install(SOURCES[name], arguments.data_dir, arguments.archive, arguments.mirror)
     as_published = True
     for name in arguments.datasets:
         if name == "ImageNet":

@@ -56,11 +56,12 @@ def check(name: str, data_dir: Path, cache_dir: Path, decode: bool) -> tuple[str
     """A summary of the dataset on disk, and how it differs from the published one."""
     dataset = open_dataset(DatasetRef(name=name, data_dir=str(data_dir.absolute()), cache_dir=str(cache_dir)))
     contents = dataset.load(trial_seed=0)
-    for domain in contents.domains if decode else ():
-        ImageCache(dataset, contents).prepare(domain, [])
-    return "\n".join(
-        [contents.summary(dataset.name), *(f"  {note}" for note in contents.remarks)]
-    ), contents.differences
+    if decode:
+        cache = ImageCache(dataset, contents)
+        for domain in contents.domains:
+            cache.prepare(domain, [])
+    lines = [contents.summary(dataset.name), *(f"  {remark}" for remark in contents.remarks)]
+    return "\n".join(lines), contents.differences
 
 
 def _match(source: Source, by_hand: Sequence[Path]) -> dict[str, Path]:

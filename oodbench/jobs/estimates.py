@@ -65,4 +65,4 @@ def _bytes(job: Job, dataset: Dataset) -> int:
         return _pixels(dataset, spec["envs"], denoiser.get("image_size"))
     if denoiser["kind"] == "ddpm":
         return _UNET_BYTES["paper" if denoiser.get("pretrained") else denoiser.get("preset", "small")]
-    return _LORA_BYTES_PER_RANK * denoiser.get("lora_rank", 0) or _STABLE_DIFFUSION_BYTES
+    return _LORA_BYTES_PER_RANK * denoiser["lora_rank"] if denoiser.get("lora_rank") else _STABLE_DIFFUSION_BYTES
