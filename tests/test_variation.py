@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.stats import norm
 
-from oodbench.variation import default_bandwidth, measure, sup_variation
+from oodbench.variation import measure, sup_variation
 from oodbench.variation.distances import KL_FLOOR
 
 FEATURES = {
@@ -80,7 +80,7 @@ def test_the_bandwidth_is_the_stated_rule():
     expected = (
         1.06 * np.mean([len(cell) for cell in cells]) ** -0.2 * np.mean([cell.std(dim=0).numpy() for cell in cells])
     )
-    assert default_bandwidth(features, labels, domains) == pytest.approx(expected, rel=1e-5)
+    assert measure(features, labels, domains).bandwidth == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("gap", [0.5, 1.0, 3.0])

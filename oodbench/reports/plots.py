@@ -29,8 +29,8 @@ class Plot(NamedTuple):
         return data.getvalue()
 
 
-def panels(count: int, columns: int = _MAX_COLUMNS) -> tuple[Figure, list[Any]]:
-    columns = min(count, columns)
+def panels(count: int) -> tuple[Figure, list[Any]]:
+    columns = min(count, _MAX_COLUMNS)
     rows = -(-count // columns)
     figure = Figure(figsize=(max(5.5, 3.1 * columns + 1), 2.8 * rows + 0.3))
     return figure, [figure.add_subplot(rows, columns, position + 1) for position in range(count)]

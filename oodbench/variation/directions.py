@@ -7,11 +7,10 @@ from oodbench.variation.measures import measure
 
 _PARENTS = 8
 _CHILDREN = 32
+_ROUNDS = 10
 
 
-def sup_variation(
-    features: Tensor, labels: Tensor, domains: Tensor, bandwidth: float | None = None, rounds: int = 10
-) -> float:
+def sup_variation(features: Tensor, labels: Tensor, domains: Tensor, bandwidth: float | None = None) -> float:
     """A lower bound on V^sup: the largest total variation that a search over unit directions finds.
 
     It bounds the supremum for these samples. With more features than samples in a cell, some
@@ -26,7 +25,7 @@ def sup_variation(
     best = torch.eye(width, device=features.device)[axes]
     starts = _mean_differences(features, labels, domains)
     found = by_axis.variation.max().item()
-    for step in range(rounds):
+    for step in range(_ROUNDS):
         parents = best.repeat(_CHILDREN, 1)
         noise = torch.randn(parents.shape, generator=generator, device=features.device) / width**0.5
         directions = torch.nn.functional.normalize(torch.cat([best, starts, parents + 0.7**step * noise]), dim=1)

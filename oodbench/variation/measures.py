@@ -62,11 +62,6 @@ def measure(
     return Measures(variation, informativeness, bandwidth)
 
 
-def default_bandwidth(features: Tensor, labels: Tensor, domains: Tensor) -> float:
-    """1.06 · n^(-1/5) · s, for the mean cell size n and the mean within-cell standard deviation s."""
-    return _bandwidth(_cells(features, labels, domains))
-
-
 def _cells(features: Tensor, labels: Tensor, domains: Tensor) -> _Cells:
     if features.ndim != 2 or labels.shape != features.shape[:1] or domains.shape != labels.shape:
         raise ValueError("features, labels and domains should have the shapes [n, d], [n] and [n]")
@@ -91,6 +86,7 @@ def _pairs(filled: Tensor) -> Tensor:
 
 
 def _bandwidth(cells: _Cells) -> float:
+    """1.06 · n^(-1/5) · s, for the mean cell size n and the mean within-cell standard deviation s."""
     sizes = torch.bincount(cells.numbers, minlength=cells.filled.numel())
     empty = cells.features.new_zeros(len(sizes), cells.features.shape[1])
     means = empty.index_add(0, cells.numbers, cells.features) / sizes[:, None]
