@@ -13,7 +13,7 @@ from oodbench.dsi.spec import DSISpec
 from oodbench.errors import UserError, unknown
 from oodbench.files import read_json
 from oodbench.hardware import choose_hardware
-from oodbench.selection import RULES
+from oodbench.selection import RULES, check_rule
 from oodbench.training.models import Classifier
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,7 @@ class Query(NamedTuple):
 def load_selected(
     root: Path, query: Query, rule: str, variant: str | None
 ) -> tuple[Classifier, dict[str, Translator], dict[str, Any]]:
-    if rule not in RULES:
-        raise unknown("selection rule", rule, RULES)
+    check_rule(rule)
     collection = Collection.read(root)
     group = _only_group(collection.groups, query)
     pick = group.pick(rule, collection.rule_settings)

@@ -13,7 +13,7 @@ from oodbench.reports.escaping import csv_text
 from oodbench.reports.published import published_table
 from oodbench.reports.sheets import Cell, Column, Sheet, Spread, make_sheets
 from oodbench.reports.table import Table
-from oodbench.selection import RULES, RuleSettings
+from oodbench.selection import RULES, RuleSettings, check_rule
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,8 +52,7 @@ class Report:
         spread: accuracy.SpreadName = "stderr",
     ) -> None:
         for rule in selection or ():
-            if rule not in RULES:
-                raise unknown("selection rule", rule, RULES)
+            check_rule(rule)
         self.collection = Collection.read(Path(input_dir))
         stated = {name: value for name, value in {"delta": delta, "r0": r0}.items() if value is not None}
         settings = RuleSettings.parse(self.collection.rule_settings.model_dump() | stated)

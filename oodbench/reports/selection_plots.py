@@ -9,7 +9,7 @@ from safetensors import safe_open
 from oodbench import layout
 from oodbench.reports.plots import Plot, colour, legend, panels
 from oodbench.reports.sheets import Sheet
-from oodbench.selection.scores import model_variation, validation_accuracy
+from oodbench.selection.scores import in_split_accuracy, model_variation, validation_accuracy
 
 ENVELOPE_DELTAS = (0.0, 0.15, 0.3)
 _MAX_POINTS = 100_000
@@ -25,13 +25,8 @@ def learning_curves(sheet: Sheet, rule: str) -> Iterator[Plot]:
                 steps = [record["step"] for record in records]
                 validation = [100 * validation_accuracy(record, column.train_envs) for record in records]
                 (handles[algorithm],) = axes.plot(steps, validation, ".-", color=colour(number))
-                axes.plot(
-                    steps,
-                    [100 * record[f"env{column.target}_in_acc"] for record in records],
-                    "x--",
-                    color=colour(number),
-                    markersize=4,
-                )
+                test = [100 * in_split_accuracy(record, column.target) for record in records]
+                axes.plot(steps, test, "x--", color=colour(number), markersize=4)
         axes.set(title=sheet.label(column), xlabel="step", ylabel="accuracy, %")
     if handles:
         legend(figure, handles)
@@ -54,7 +49,7 @@ def selection_scatter(sheet: Sheet) -> Iterator[Plot]:
                 (
                     100 * validation_accuracy(record, column.train_envs),
                     variation,
-                    100 * record[f"env{column.target}_in_acc"],
+                    100 * in_split_accuracy(record, column.target),
                 )
                 for group in groups
                 for run in group.runs

@@ -133,9 +133,11 @@ class Sheet:
             group = self.group(algorithm, column, trial)
             if group is None:
                 continue
-            counts_too = rule == "leave_one_out"
-            missing = [entry.hparams_seed or 0 for entry in group.missing if counts_too or not entry.auxiliary]
-            diverged = [run.hparams_seed for run in group.runs if run.diverged and (counts_too or not run.auxiliary)]
+            auxiliary_counts = rule == "leave_one_out"
+            missing = [entry.hparams_seed or 0 for entry in group.missing if auxiliary_counts or not entry.auxiliary]
+            diverged = [
+                run.hparams_seed for run in group.runs if run.diverged and (auxiliary_counts or not run.auxiliary)
+            ]
             if missing:
                 reasons[f"unfinished or failed: draw {_listed(missing)}"].append(trial)
             if diverged:
@@ -144,7 +146,7 @@ class Sheet:
                 cell.outcomes[trial] = Outcome(100 * pick.test_accuracy(column.target), pick, group)
             elif not missing:
                 reasons[RULES[rule].no_candidate].append(trial)
-        cell.gaps = [f"{reason} (trial {_listed(trials)})" for reason, trials in reasons.items()]
+        cell.gaps = _gaps(reasons)
         if algorithm != POOLED and len({r.precision for o in cell.outcomes.values() for r in o.group.runs}) > 1:
             cell.gaps.append("some runs were in bf16 and others in fp32")
         return cell
@@ -161,15 +163,18 @@ def _with_dsi(base: Cell, rule: str, variant: str) -> Cell:
         record = outcome.group.dsi.get(variant)
         result = record.chosen(rule, outcome.pick) if record else None
         if result is None:
-            reasons[
-                "DSI has not run on the checkpoint that the rule picks" if record else "DSI has not finished"
-            ].append(trial)
+            reason = "DSI has not run on the checkpoint that the rule picks" if record else "DSI has not finished"
+            reasons[reason].append(trial)
             continue
         cell.outcomes[trial] = outcome._replace(accuracy=100 * result["test"]["accuracy"], dsi=result)
         if abs(result["test"]["base_accuracy"] - outcome.accuracy / 100) > _BASE_TOLERANCE:
             reasons["the checkpoint scored differently in the DSI job than in training"].append(trial)
-    cell.gaps = [*base.gaps, *(f"{reason} (trial {_listed(trials)})" for reason, trials in reasons.items())]
+    cell.gaps = [*base.gaps, *_gaps(reasons)]
     return cell
+
+
+def _gaps(trials_by_reason: dict[str, list[int]]) -> list[str]:
+    return [f"{reason} (trial {_listed(trials)})" for reason, trials in trials_by_reason.items()]
 
 
 def _listed(numbers: Iterable[int]) -> str:

@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from oodbench.errors import unknown
 from oodbench.protocol import DEFAULT_DELTA
 from oodbench.records import Record, Run
-from oodbench.selection.scores import model_variation, validation_accuracy
+from oodbench.selection.scores import in_split_accuracy, model_variation, validation_accuracy
 from oodbench.settings import Settings
 
 RuleName = Literal["validation", "variation", "leave_one_out", "oracle"]
@@ -28,7 +29,7 @@ class Candidate(NamedTuple):
     score: float
 
     def test_accuracy(self, target: int) -> float:
-        return float(self.record[f"env{target}_in_acc"])
+        return in_split_accuracy(self.record, target)
 
 
 def _validation(runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:
@@ -68,7 +69,7 @@ def _leave_one_out(runs: Sequence[Run], target: int, settings: RuleSettings) -> 
             (other,) = set(run.slot.test_envs) - {target}
             for record in run.checkpoints:
                 key = (_draw(run), record["step"], other)
-                held_out_accuracy[key] = record[f"env{other}_in_acc"]
+                held_out_accuracy[key] = in_split_accuracy(record, other)
     scored = []
     for run in (run for run in runs if not run.auxiliary):
         for record in run.checkpoints:
@@ -111,6 +112,11 @@ RULES: dict[str, Rule] = {
         "no run reached its last step",
     ),
 }
+
+
+def check_rule(name: str) -> None:
+    if name not in RULES:
+        raise unknown("selection rule", name, RULES)
 
 
 def candidates(rule: str, runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:

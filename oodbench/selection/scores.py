@@ -1,4 +1,4 @@
-"""What a checkpoint's record says about the training domains."""
+"""What a checkpoint's record says about its model."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,6 +13,10 @@ from oodbench.records import Record, Run
 
 def validation_accuracy(record: Record, train_envs: Sequence[int]) -> float:
     return float(sum([record[f"env{env}_out_acc"] for env in train_envs]) / len(train_envs))
+
+
+def in_split_accuracy(record: Record, env: int) -> float:
+    return float(record[f"env{env}_in_acc"])
 
 
 def mean_variation(variation: np.ndarray, informativeness: np.ndarray, delta: float) -> float | None:
