@@ -15,7 +15,7 @@ _SPREADS = {"stderr": "the standard error, std/√n", "std": "the standard devia
 _MAX_NOTES = 24
 
 
-class Figure(NamedTuple):
+class Estimate(NamedTuple):
     """One number of a table."""
 
     mean: float | None
@@ -24,31 +24,31 @@ class Figure(NamedTuple):
     incomplete: bool
 
     @classmethod
-    def of(cls, cell: Cell) -> "Figure":
+    def of(cls, cell: Cell) -> "Estimate":
         return cls(fmean(cell.accuracies.values()) if cell.outcomes else None, cell.accuracies, bool(cell.gaps))
 
     @classmethod
-    def average(cls, figures: Sequence["Figure"], incomplete: bool = False) -> "Figure":
-        means = [figure.mean for figure in figures if figure.mean is not None]
-        if len(means) < len(figures):
+    def average(cls, estimates: Sequence["Estimate"], incomplete: bool = False) -> "Estimate":
+        means = [estimate.mean for estimate in estimates if estimate.mean is not None]
+        if len(means) < len(estimates):
             return cls(None, {}, True)
-        aligned = all(figure.by_trial.keys() == figures[0].by_trial.keys() for figure in figures)
-        by_trial = {trial: fmean(f.by_trial[trial] for f in figures) for trial in figures[0].by_trial if aligned}
-        return cls(fmean(means), by_trial, incomplete or any(figure.incomplete for figure in figures))
+        aligned = all(estimate.by_trial.keys() == estimates[0].by_trial.keys() for estimate in estimates)
+        by_trial = {trial: fmean(e.by_trial[trial] for e in estimates) for trial in estimates[0].by_trial if aligned}
+        return cls(fmean(means), by_trial, incomplete or any(estimate.incomplete for estimate in estimates))
 
-    def gain_over(self, base: "Figure") -> float | None:
+    def gain_over(self, base: "Estimate") -> float | None:
         """Over the trials that both have."""
         gains = [value - base.by_trial[trial] for trial, value in self.by_trial.items() if trial in base.by_trial]
         return fmean(gains) if gains else None
 
-    def entry(self, spread: SpreadName, base: "Figure | None" = None) -> Entry:
+    def entry(self, spread: SpreadName, base: "Estimate | None" = None) -> Entry:
         if self.mean is None:
             return Entry(MISSING)
         width = getattr(Spread.of(self.by_trial.values()), spread) if self.by_trial else None
         text = f"{self.mean:.1f}" + ("" if width is None else f" ± {width:.1f}")
         return Entry(text + INCOMPLETE * self.incomplete, self._mark(base) if base else "")
 
-    def _mark(self, base: "Figure") -> Mark:
+    def _mark(self, base: "Estimate") -> Mark:
         gain = self.gain_over(base)
         if gain is None or gain <= 1e-9:
             return ""
@@ -56,10 +56,10 @@ class Figure(NamedTuple):
         return "⇑" if own is not None and other is not None and gain > own + other else "↑"
 
 
-def row_figures(sheet: Sheet, rule: str, algorithm: str, variant: str | None = None) -> list[Figure]:
+def row_estimates(sheet: Sheet, rule: str, algorithm: str, variant: str | None = None) -> list[Estimate]:
     """Each column's, then their average."""
-    figures = [Figure.of(sheet.cell(rule, algorithm, variant, column)) for column in sheet.columns]
-    return [*figures, Figure.average(figures, incomplete=bool(sheet.absent_targets))]
+    estimates = [Estimate.of(sheet.cell(rule, algorithm, variant, column)) for column in sheet.columns]
+    return [*estimates, Estimate.average(estimates, incomplete=bool(sheet.absent_targets))]
 
 
 def row_label(sheet: Sheet, rule: str, algorithm: str, variant: str | None) -> str:
@@ -95,12 +95,16 @@ def accuracy_table(sheet: Sheet, rule: str, spread: SpreadName) -> Table:
     table = Table(f"{sheet.title}: {rule} selection", caption, header)
     shown = len(sheet.columns) + several
     for algorithm in sheet.algorithms:
-        base = row_figures(sheet, rule, algorithm)
+        base = row_estimates(sheet, rule, algorithm)
         for variant in [None, *variants]:
-            figures = row_figures(sheet, rule, algorithm, variant)
-            entries = [own.entry(spread, other if variant else None) for own, other in zip(figures, base, strict=True)]
-            worst = Figure(
-                None if figures[-1].mean is None else min(f.mean or 0 for f in figures), {}, figures[-1].incomplete
+            estimates = row_estimates(sheet, rule, algorithm, variant)
+            entries = [
+                own.entry(spread, other if variant else None) for own, other in zip(estimates, base, strict=True)
+            ]
+            worst = Estimate(
+                None if estimates[-1].mean is None else min(e.mean or 0 for e in estimates),
+                {},
+                estimates[-1].incomplete,
             )
             table.add(row_label(sheet, rule, algorithm, variant), *entries[:shown], *[worst.entry(spread)] * several)
     for variant in variants:
@@ -111,12 +115,12 @@ def accuracy_table(sheet: Sheet, rule: str, spread: SpreadName) -> Table:
 
 
 def _average_gain(sheet: Sheet, rule: str, variant: str, position: int) -> str:
-    pairs = [[row_figures(sheet, rule, name, v)[position] for v in (variant, None)] for name in sheet.algorithms]
+    pairs = [[row_estimates(sheet, rule, name, v)[position] for v in (variant, None)] for name in sheet.algorithms]
     gains = [gain for with_dsi, base in pairs if (gain := with_dsi.gain_over(base)) is not None]
     if not gains:
         return MISSING
     mean, std, _ = Spread.of(gains)
-    return f"{mean:+.1f}" + ("" if std is None else f" ± {std:.1f}") + INCOMPLETE * any(f.incomplete for f, _ in pairs)
+    return f"{mean:+.1f}" + ("" if std is None else f" ± {std:.1f}") + INCOMPLETE * any(e.incomplete for e, _ in pairs)
 
 
 def pooled_table(sheet: Sheet, rules: Sequence[str], spread: SpreadName) -> Table:
@@ -126,12 +130,12 @@ def pooled_table(sheet: Sheet, rules: Sequence[str], spread: SpreadName) -> Tabl
     shown = [*map(sheet.label, sheet.columns), *["Avg"] * (len(sheet.columns) > 1)]
     header = ["Rule", *shown, "Gain"]
     table = Table(f"{sheet.title}: the rules compared, algorithms pooled", caption, header)
-    base = row_figures(sheet, "validation", POOLED)[-1]
+    base = row_estimates(sheet, "validation", POOLED)[-1]
     for rule in rules:
-        figures = row_figures(sheet, rule, POOLED)
-        gain = figures[-1].gain_over(base)
+        estimates = row_estimates(sheet, rule, POOLED)
+        gain = estimates[-1].gain_over(base)
         shown_gain = "" if rule == "validation" else MISSING if gain is None else f"{gain:+.1f}"
-        table.add(rule, *(figure.entry(spread) for figure in figures[: len(shown)]), shown_gain)
+        table.add(rule, *(estimate.entry(spread) for estimate in estimates[: len(shown)]), shown_gain)
     table.notes = _notes(sheet, [(rule, POOLED, None) for rule in rules])
     return table
 
@@ -148,14 +152,14 @@ def averages_table(sheets: Sequence[Sheet], rule: str, spread: SpreadName) -> Ta
         table.notes.append("There is no overall average, because these columns' protocols differ.")
     for algorithm in dict.fromkeys(name for sheet in sheets for name in sheet.algorithms):
         for variant in [None, *dict.fromkeys(name for sheet in sheets for name in sheet.variants(rule))]:
-            figures = [row_figures(sheet, rule, algorithm, variant)[-1] for sheet in sheets]
-            figures = [
-                f._replace(incomplete=f.incomplete or bool(s.protocol.differences or s.protocol.max_test_images))
-                for f, s in zip(figures, sheets, strict=True)
+            estimates = [row_estimates(sheet, rule, algorithm, variant)[-1] for sheet in sheets]
+            estimates = [
+                e._replace(incomplete=e.incomplete or bool(s.protocol.differences or s.protocol.max_test_images))
+                for e, s in zip(estimates, sheets, strict=True)
             ]
-            overall = Figure.average(figures)._replace(by_trial={})
+            overall = Estimate.average(estimates)._replace(by_trial={})
             label = f"{algorithm}* ({variant})" if variant else algorithm
-            table.add(label, *(figure.entry(spread) for figure in [*figures, *[overall] * comparable]))
+            table.add(label, *(estimate.entry(spread) for estimate in [*estimates, *[overall] * comparable]))
     if any(INCOMPLETE in entry.text or entry.text == MISSING for row in table.rows for entry in row[1:]):
         table.notes.append(f"{MISSING} and {INCOMPLETE}: runs or data are missing, as that dataset's table says.")
     return table

@@ -87,9 +87,8 @@ def rule_quality_table(sheet: Sheet, rules: Sequence[str]) -> Table:
 
     caption = (
         "An analysis that reads test accuracy. Regret is the points by which the rule's pick trails the best"
-        " checkpoint;"
-        " rank correlation is Spearman's, between the rule's scores and test accuracy. Means over test domains"
-        " and trials."
+        " checkpoint; rank correlation is Spearman's, between the rule's scores and test accuracy. Means over test"
+        " domains and trials."
     )
     header = ["Rule", "Candidates from", "Candidates", "Regret", "Rank correlation"]
     table = Table(f"{sheet.title}: how well the rules select", caption, header, label_columns=2)

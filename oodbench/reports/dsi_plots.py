@@ -25,15 +25,11 @@ _MAX_CLASS_LABELS = 20
 
 def dsi_plots(sheet: Sheet, rule: str, root: Path) -> Iterator[Plot]:
     for variant in sheet.variants(rule):
-        outcomes = {
-            column: found
-            for column in sheet.columns
-            if (
-                found := [
-                    o for name in sheet.algorithms for o in sheet.cell(rule, name, variant, column).outcomes.values()
-                ]
-            )
-        }
+        outcomes: dict[Column, list[Outcome]] = {}
+        for column in sheet.columns:
+            cells = (sheet.cell(rule, algorithm, variant, column) for algorithm in sheet.algorithms)
+            if found := [outcome for cell in cells for outcome in cell.outcomes.values()]:
+                outcomes[column] = found
         for column, found in outcomes.items():
             yield from _transfers(sheet, rule, variant, column, found, root)
         if outcomes:
@@ -56,13 +52,8 @@ def _transfers(
         made = [name.removesuffix("/") for name in samples if name.endswith("/")]
         if not made or not outcome.dsi:
             continue
-        time = max(
-            made,
-            key=lambda text: (
-                float(text) in outcome.dsi["setting"]["start_times"] if outcome.dsi else False,
-                float(text),
-            ),
-        )
+        chosen = outcome.dsi["setting"]["start_times"]
+        time = max([text for text in made if float(text) in chosen] or made, key=float)
         rows = {"training": samples["training"], "test": samples[f"{time}/"]}
         rows |= {
             f"to {name.partition('/')[2]}": images

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from oodbench.protocol import Protocol
-from oodbench.reports.accuracy import Figure
+from oodbench.reports.accuracy import Estimate
 from oodbench.reports.sheets import POOLED, Sheet
 from oodbench.reports.table import Table
 
@@ -27,10 +27,8 @@ def _matching_sources(protocol: Protocol) -> list[str]:
     standard = protocol.steps in (None, 5001) and not frozen
     if backbone == "mnist_cnn":
         return ["DomainBed"] if standard else []
-    if not (network.get("pretrained", True) and network.get("data_augmentation", True)) or protocol.image_size not in (
-        None,
-        224,
-    ):
+    usual_photos = protocol.image_size in (None, 224) and network.get("data_augmentation", True)
+    if not (usual_photos and network.get("pretrained", True)):
         return []
     if backbone.startswith("efficientnet_b0") and frozen == 6:
         return ["DSI"]
@@ -56,7 +54,8 @@ def published_table(sheet: Sheet, rules: Sequence[str]) -> Table | None:
         variants: list[str | None] = [*sheet.variants(rule)] if row["algorithm"].endswith("*") else [None]
         for variant in variants:
             ours = [
-                Figure.of(sheet.cell(rule, algorithm, variant, column)).entry("stderr").text for column in sheet.columns
+                Estimate.of(sheet.cell(rule, algorithm, variant, column)).entry("stderr").text
+                for column in sheet.columns
             ]
             theirs = [figures[column.target if len(figures) > 1 else 0] for column in sheet.columns]
             label = f"{row['algorithm']} ({variant})" if variant else algorithm

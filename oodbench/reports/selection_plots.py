@@ -107,10 +107,8 @@ def expansion_plot(sheet: Sheet, root: Path) -> Iterator[Plot]:
         figure.colorbar(points, ax=every_axes, label="informativeness")
         caption = (
             f"An analysis that reads the test domain. A point is one of {len(available):,} features of"
-            f" {len(measures)} models, and"
-            " the red line is the envelope of those with informativeness δ or more. Over this dataset's models,"
-            " a search"
-            f" over directions puts V^sup on the training domains at no less than {min(bounds):.2f} to"
-            f" {max(bounds):.2f}."
+            f" {len(measures)} models, and the red line is the envelope of those with informativeness δ or more."
+            " Over this dataset's models, a search over directions puts V^sup on the training domains at no less"
+            f" than {min(bounds):.2f} to {max(bounds):.2f}."
         )
         yield Plot(f"{sheet.title}: expansion function for {target}", caption, figure)
