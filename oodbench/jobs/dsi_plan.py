@@ -55,22 +55,14 @@ def dsi_jobs(plan: DatasetPlan, holdout: Holdout, target: int, runs: Sequence[Jo
         located = {**variant.model_dump(exclude_unset=True), "denoiser": _denoiser(variant), "models": supplied}
         spec = {**identity, "variant": located, "algorithm": first["algorithm"], "protocol": first["protocol"]}
         label = f"{first['algorithm']} with {name} on {where}"
-        shards = []
-        for shard in range(variant.shards):
-            share = {"shard": shard, "n_shards": variant.shards}
-            suffix = f", shard {shard}" * (variant.shards > 1)
-            shards.append(
-                Job(
-                    "transfer",
-                    digest("transfer", identity, variant_id, share),
-                    label + suffix,
-                    spec | share,
-                    data,
-                    needs,
-                )
-            )
-        yield from shards
-        keys = [shard.key for shard in shards]
+        keys = []
+        for number in range(variant.shards):
+            share = {"shard": number, "n_shards": variant.shards}
+            shard_id = digest("transfer", identity, variant_id, share)
+            shard_label = f"{label}, shard {number}" if variant.shards > 1 else label
+            shard = Job("transfer", shard_id, shard_label, spec | share, data, needs)
+            keys.append(shard.key)
+            yield shard
         spec |= {
             "classes": list(plan.contents(first["trial_seed"]).classes),
             "name": name,

@@ -62,13 +62,9 @@ def _trial_jobs(plan: DatasetPlan, searches: dict[str, HparamSearch], trial_seed
     yield prepare
     holdouts = plan.holdouts()
     for algorithm, runs in draws.items():
+        search, needs = searches[algorithm].identity, [prepare.key]
         trained = [
-            (
-                holdout,
-                plan.train_job(
-                    algorithm, holdout, trial_seed, hparams_seed, hparams, searches[algorithm].identity, [prepare.key]
-                ),
-            )
+            (holdout, plan.train_job(algorithm, holdout, trial_seed, hparams_seed, hparams, search, needs))
             for holdout in holdouts
             for hparams_seed, hparams in runs
         ]
