@@ -68,6 +68,12 @@ def test_one_algorithm_s_grid_leaves_the_others_their_draws_and_a_flag_overrides
     assert {spec["hparams"]["lr"] for spec in runs(file=tmp_path / "sweep.toml", hparams={"lr": 0.5})} == {0.5}
 
 
+def test_a_flag_overrides_the_file_s_own_tables_but_not_another_flag_s(tmp_path):
+    (tmp_path / "sweep.toml").write_text("algorithms = ['ERM', 'CORAL']\nper_algorithm.CORAL.hparams.lr = 0.1")
+    planned = runs(file=tmp_path / "sweep.toml", hparams={"lr": 0.5}, per_algorithm={"ERM": {"hparams": {"lr": 0.9}}})
+    assert {(spec["algorithm"], spec["hparams"]["lr"]) for spec in planned} == {("ERM", 0.9), ("CORAL", 0.5)}
+
+
 def test_a_stated_range_replaces_the_built_in_one():
     own = {"SANDMask": {"search": {"tau": {"uniform": [0.7, 0.8]}}}}
     planned = runs(algorithms=["SANDMask"], search={"batch_size": {"log2_uniform": [8.5, 9.5]}}, per_algorithm=own)

@@ -117,11 +117,12 @@ def read_sweep(file: str | Path | None = None, **overrides: Any) -> Sweep:
     sweep = Sweep.parse(merged(_read_file(Path(file)) if file else {}, overrides))
     # An overriding value holds for every dataset and algorithm, whatever the file says of single ones.
     pinned = overrides.get("hparams", {})
-    for group in {"per_dataset", "per_algorithm"} - set(overrides):
-        for own in getattr(sweep, group).values():
-            for table in (own.hparams, own.search, own.grid):
-                for name in pinned:
-                    table.pop(name, None)
+    for group in ("per_dataset", "per_algorithm"):
+        for owner, own in getattr(sweep, group).items():
+            also_overriding = overrides.get(group, {}).get(owner, {})
+            for table in Search.model_fields:
+                for name in pinned.keys() - also_overriding.get(table, {}).keys():
+                    getattr(own, table).pop(name, None)
     return sweep
 
 
