@@ -19,7 +19,7 @@ class Entry(NamedTuple):
     auxiliary: bool = False
     split: str = ""
     search: str | None = None
-    """Identifies the algorithm's code, fixed values, ranges and grid. None for DSI."""
+    """Identifies the algorithm's code, fixed values, ranges and grid; or the DSI variant's settings."""
     variant: str | None = None
     target: int | None = None
     rules: tuple[str, ...] = ()
@@ -27,6 +27,11 @@ class Entry(NamedTuple):
     @property
     def row(self) -> tuple[Any, ...]:
         return self.slot.protocol, self.slot.algorithm, self.split, self.variant
+
+    @property
+    def search_scope(self) -> tuple[Any, ...]:
+        """Entries that share this must share their `search`. A DSI variant is the same for all algorithms."""
+        return self.row if self.variant is None else (self.slot.protocol, self.split, self.variant)
 
     @property
     def places(self) -> set[tuple[Any, ...]]:
@@ -68,16 +73,17 @@ class Expected:
     def inherit(self, earlier: "Expected", root: Path) -> None:
         """Keep what earlier launches in the folder asked for, unless this one restates it."""
         places = {place for entry in self.entries.values() for place in entry.places}
-        searches = {entry.row: entry.search for entry in self.entries.values()}
+        rows = {entry.row for entry in self.entries.values()}
+        searches = {entry.search_scope: entry.search for entry in self.entries.values()}
         leftovers = {key: entry for key, entry in earlier.entries.items() if key not in self.entries}
         finished = {key for key in leftovers if (root / key / layout.DONE).exists()}
         # A protocol that was given up before any result should not haunt the tables.
         protocols = {*self.protocols, *(leftovers[key].slot.protocol for key in finished)}
         superseded = set(earlier.superseded)
         for key, entry in leftovers.items():
-            if entry.places <= places or searches.get(entry.row, entry.search) != entry.search:
+            if entry.places <= places or searches.get(entry.search_scope, entry.search) != entry.search:
                 superseded.add(key)
-            elif key in finished or (entry.row not in searches and entry.slot.protocol in protocols):
+            elif key in finished or (entry.row not in rows and entry.slot.protocol in protocols):
                 self.entries[key] = entry
                 self.protocols[entry.slot.protocol] = earlier.protocols[entry.slot.protocol]
         self.superseded = sorted(superseded - set(self.entries))

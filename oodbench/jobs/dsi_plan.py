@@ -66,6 +66,7 @@ def dsi_jobs(plan: DatasetPlan, holdout: Holdout, target: int, runs: Sequence[Jo
         spec |= {
             "classes": list(plan.contents(first["trial_seed"]).classes),
             "name": name,
+            "search": _variant_identity(variant),
             "rules": sweep.rules,
             "trial_seed": first["trial_seed"],
             "test_envs": holdout.test_envs,
@@ -124,14 +125,25 @@ def _diffusion_job(
         raise UserError(
             f"the exact denoiser of {source} would hold over {MAX_EXACT_BYTES >> 30} GiB; lower its image_size"
         )
-    settings = denoiser.model_dump(exclude={"gradient_checkpointing"})
-    if settings.get("pretrained"):
-        settings["pretrained"] = _model_identity(_absolute(settings["pretrained"]))
     spec = {"envs": envs, "seed": seed_hash("diffusion", envs, trial_seed), "precision": plan.sweep.precision}
     images = [dataset.name, [domain.fingerprint for domain in domains], dataset.image_size, data["holdout_fraction"]]
-    job_id = digest("diffusion", spec, settings, images)
+    job_id = digest("diffusion", spec, _denoiser_identity(variant), images)
     label = f"{denoiser.kind} on {dataset.name} {source}, trial {trial_seed}"
     return Job("diffusion", job_id, label, {**spec, "denoiser": _denoiser(variant)}, data, [prepare.key])
+
+
+def _variant_identity(variant: Variant) -> str:
+    """What a variant's results depend on, whatever their algorithm, target and trial."""
+    models = {source: _model_identity(str(Path(model).expanduser())) for source, model in variant.models.items()}
+    settings = variant.model_dump(exclude={"denoiser", "models", "shards", "exhaustive"})
+    return digest(settings, _denoiser_identity(variant), models)
+
+
+def _denoiser_identity(variant: Variant) -> dict[str, Any]:
+    settings = variant.denoiser.model_dump(exclude={"gradient_checkpointing"})
+    if settings.get("pretrained"):
+        settings["pretrained"] = _model_identity(_absolute(settings["pretrained"]))
+    return settings
 
 
 def _denoiser(variant: Variant) -> dict[str, Any]:

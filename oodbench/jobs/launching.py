@@ -66,13 +66,11 @@ def expected_of(sweep: Sweep, plan: Plan) -> Expected:
         spec = job.spec
         slot = slot_of(spec)
         expected.protocols[slot.protocol] = spec["protocol"]
+        entry = Entry(slot, split=sweep.split, search=spec["search"])
         if job.stage == "train":
-            expected.entries[job.key] = Entry(
-                slot, spec["hparams_seed"], spec["auxiliary"], sweep.split, spec["search"]
-            )
+            entry = entry._replace(hparams_seed=spec["hparams_seed"], auxiliary=spec["auxiliary"])
         else:
-            expected.entries[job.key] = Entry(
-                slot, split=sweep.split, variant=spec["name"], target=spec["target"], rules=tuple(spec["rules"])
-            )
+            entry = entry._replace(variant=spec["name"], target=spec["target"], rules=tuple(spec["rules"]))
+        expected.entries[job.key] = entry
     expected.inherit(Expected.load(sweep.folder), sweep.folder)
     return expected

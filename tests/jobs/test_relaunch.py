@@ -7,7 +7,7 @@ from oodbench.jobs import inspection
 from oodbench.jobs.launching import expected_of
 from oodbench.jobs.planning import plan_sweep
 from oodbench.reports import Report
-from tests.helpers import run_here, stamps, tiny_sweep
+from tests.helpers import EXACT, run_here, stamps, tiny_sweep
 
 
 @pytest.fixture
@@ -41,6 +41,18 @@ def test_a_narrower_launch_keeps_earlier_runs_only_if_their_settings_still_hold(
     everything = relaunch(0.1, **wider)
     assert relaunch(0.1) == everything != [0.1]
     assert relaunch(0.2) == [0.2]
+
+
+@pytest.mark.parametrize("wider", [{"n_trials": 2}, {"test_envs": [0, 1]}, {"algorithms": ["ERM", "SD"]}])
+def test_a_narrower_launch_keeps_earlier_dsi_results_only_if_their_settings_still_hold(wider, relaunch, tmp_path):
+    def thresholds(changes, **values):
+        relaunch(dsi={"exact": EXACT["exact"] | changes}, **values)
+        cells = Report(tmp_path, ["validation"]).cells(with_winners=True)
+        return [trial["dsi"]["setting"]["threshold"] for cell in cells if cell["dsi"] for trial in cell["trials"]]
+
+    assert thresholds({}, **wider) == thresholds({"shards": 2}) == [1, 1]
+    assert thresholds({"threshold": 0.0}) == [0]
+    assert thresholds({}, **wider) == [1, 1]
 
 
 def test_a_grid_reuses_its_finished_points_and_drops_removed_ones(relaunch, tmp_path):
