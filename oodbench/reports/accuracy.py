@@ -36,6 +36,13 @@ class Estimate(NamedTuple):
         by_trial = {trial: fmean(e.by_trial[trial] for e in estimates) for trial in estimates[0].by_trial if aligned}
         return cls(fmean(means), by_trial, incomplete or any(estimate.incomplete for estimate in estimates))
 
+    @classmethod
+    def worst(cls, estimates: Sequence["Estimate"]) -> "Estimate":
+        means = [estimate.mean for estimate in estimates if estimate.mean is not None]
+        if len(means) < len(estimates):
+            return cls(None, {}, True)
+        return cls(min(means), {}, any(estimate.incomplete for estimate in estimates))
+
     def gain_over(self, base: "Estimate") -> float | None:
         """Over the trials that both have."""
         gains = [value - base.by_trial[trial] for trial, value in self.by_trial.items() if trial in base.by_trial]
@@ -101,11 +108,7 @@ def accuracy_table(sheet: Sheet, rule: str, spread: SpreadName) -> Table:
             entries = [
                 own.entry(spread, other if variant else None) for own, other in zip(estimates, base, strict=True)
             ]
-            worst = Estimate(
-                None if estimates[-1].mean is None else min(e.mean or 0 for e in estimates),
-                {},
-                estimates[-1].incomplete,
-            )
+            worst = Estimate.worst(estimates)
             table.add(row_label(sheet, rule, algorithm, variant), *entries[:shown], *[worst.entry(spread)] * several)
     for variant in variants:
         gains = [_average_gain(sheet, rule, variant, position) for position in range(shown)]
