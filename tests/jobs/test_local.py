@@ -232,6 +232,18 @@ def test_data_changed_under_the_same_path_is_never_mixed_in(tmp_path):
     assert all(sheet.title.startswith("toy (data ") for sheet in report.sheets)
 
 
+def test_training_and_dsi_score_the_same_first_images(images, tmp_path):
+    variant = EXACT["exact"] | {"choose": {"threshold": [0.0, 1.0]}}
+    limits = {"max_test_images": 7, "max_validation_images": 5}
+    run_here(tiny_sweep(images, tmp_path, test_envs=[0], steps=1, dsi={"exact": variant}, **limits))
+    ((record,),) = records(tmp_path).values()
+    (path,) = tmp_path.glob(f"dsi/*/{layout.DSI_RESULTS}")
+    untouched = json.loads(path.read_text())["models"][0]["results"][0]
+    assert (untouched["test"]["images"], untouched["test"]["accuracy"]) == (7, record["env0_in_acc"])
+    assert untouched["validation"]["accuracy"] == pytest.approx((record["env1_out_acc"] + record["env2_out_acc"]) / 2)
+    assert {record[f"env{env}_out_acc"] for env in range(3)} <= {right / 5 for right in range(6)}
+
+
 def test_the_leave_one_out_rule_and_the_expansion_function_in_a_sweep(images, tmp_path):
     run_here(
         tiny_sweep(
