@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from oodbench import interruption, layout, progress
@@ -20,10 +19,12 @@ from oodbench.dsi.logit_blocks import BLOCK_SIZE, LogitBlock, model_folder
 from oodbench.dsi.spec import DSISpec
 from oodbench.dsi.transfer_cache import cached_transfers
 from oodbench.errors import UserError
-from oodbench.files import whole
 from oodbench.hardware import choose_hardware
 from oodbench.hashing import digest
+from oodbench.protocol import Protocol
+from oodbench.tensor_files import save_tensors
 from oodbench.training.batches import as_floats
+from oodbench.training.evaluation import scored_split
 from oodbench.training.models import Classifier
 
 _SAMPLES = 10
@@ -67,8 +68,8 @@ def transfer_shard(values: dict[str, Any], data: TrialData, root: Path, folder: 
 class _Shard:
     def __init__(self, spec: DSISpec, data: TrialData) -> None:
         self._spec, self._data = spec, data
-        self._protocol = spec.values["protocol"]
-        self._hardware = choose_hardware(self._protocol["precision"])
+        self._protocol = Protocol.parse(spec.values["protocol"])
+        self._hardware = choose_hardware(self._protocol.precision)
         self.n_transferred = 0
 
     @cached_property
@@ -83,13 +84,8 @@ class _Shard:
         if part == "validation":
             own = dataset.validation_domain
             envs = [dataset.domain_index(own)] if own else self._spec.values["train_envs"]
-        splits = [self._data.split(env) for env in envs]
-        chosen = [
-            split.inside[: self._protocol["max_test_images"]]
-            if part == "test"
-            else split.outside[: self._protocol["max_validation_images"]]
-            for split in splits
-        ]
+        splits = [scored_split(self._data, env, self._protocol) for env in envs]
+        chosen = [split.inside if part == "test" else split.outside for split in splits]
         for env, indices in zip(envs, chosen, strict=True):
             for number, start in enumerate(range(0, len(indices), BLOCK_SIZE)):
                 yield _Block(part, env, number, indices[start : start + BLOCK_SIZE], sum(map(len, chosen)))
@@ -157,5 +153,4 @@ class _Shard:
                     name = f"{start_time}/{self._spec.sources[source]}"
                     samples[name] = self._transfers(block, images, start_time, source, rows)
         pixels = {name: as_pixels(resized(batch, (side, side))).cpu().contiguous() for name, batch in samples.items()}
-        with whole(path) as scratch:
-            save_file(pixels, scratch)
+        save_tensors(path, pixels)

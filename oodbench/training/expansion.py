@@ -6,13 +6,12 @@ This reads the test domain's held-out split, so it is stored where no selection 
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from oodbench import layout
 from oodbench.datasets.trial import TrialData
-from oodbench.files import whole
 from oodbench.records import Run
-from oodbench.training.evaluation import measure_domains, pooled, score
+from oodbench.tensor_files import save_tensors
+from oodbench.training.evaluation import measure_domains, pooled, score, scored_split
 from oodbench.training.models import Classifier
 from oodbench.training.runner import Runner
 from oodbench.variation import sup_variation
@@ -21,9 +20,9 @@ from oodbench.variation import sup_variation
 def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
     """At the run's last checkpoint, with the bandwidth of the training domains for both figures."""
     runner = Runner(Classifier(layout.checkpoint(run.folder, run.checkpoints[-1]["step"])).algorithm)
-    limit, distance = run.protocol.max_validation_images, run.protocol.variation_distance
+    protocol, distance = run.protocol, run.protocol.variation_distance
     envs = [*run.slot.train_envs, *run.slot.test_envs]
-    splits = [score(runner, data, env, data.split(env).outside[:limit], with_features=True) for env in envs]
+    splits = [score(runner, data, env, scored_split(data, env, protocol).outside, with_features=True) for env in envs]
     training = splits[: len(run.slot.train_envs)]
     available = measure_domains(training, distance)
     measures = {
@@ -32,5 +31,5 @@ def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
         "informativeness": available.informativeness,
         "sup_variation_lower_bound": torch.tensor([sup_variation(*pooled(training))]),
     }
-    with whole(folder / layout.EXPANSION) as scratch:
-        save_file({name: values.cpu().clone() for name, values in measures.items()}, scratch, {"run_id": run.id})
+    copies = {name: values.cpu().clone() for name, values in measures.items()}
+    save_tensors(folder / layout.EXPANSION, copies, {"run_id": run.id})
