@@ -9,7 +9,10 @@ import os
 import sys
 import tempfile
 import timeit
+from itertools import dropwhile
 from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -17,7 +20,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import get_model_weights
 
-from benchmarks.timing import Timing, module, print_header, print_row, timed
+from benchmarks.timing import Failed, Timing, module, print_header, print_row, timed
 from oodbench import layout
 from oodbench.hardware import choose_hardware
 
@@ -25,7 +28,13 @@ PAPERS_ALGORITHMS = [
     *("ERM", "CORAL", "GroupDRO", "IRM", "Mixup", "SelfReg", "ANDMask"),
     *("SANDMask", "CAD", "CondCAD", "IB_ERM", "IB_IRM", "RSC", "SagNet"),
 ]
-_BATCH = 3 * 32
+_SOURCES = 3
+
+
+class Run(NamedTuple):
+    timing: Timing
+    last: dict[str, Any]
+    """The last record, whose step time is the mean since the checkpoint before."""
 
 
 class Bench:
@@ -45,45 +54,41 @@ class Bench:
         """DomainBed asks torchvision for the weights that timm holds as `tv_in1k`."""
         path = self.scratch / "torch/hub/checkpoints" / Path(get_model_weights(network).IMAGENET1K_V1.url).name
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(timm.create_model(f"{network}.tv_in1k", pretrained=True).state_dict(), path)
+        torch.save(timm.create_model(f"{network}.tv_in1k", self.arguments.pretrained).state_dict(), path)
 
-    def flags(self, network: str, algorithm: str, output_dir: str) -> list[object]:
-        switches = {"resnet18": network == "resnet18", "resnet50_augmix": False, "freeze_bn": True}
-        # At DomainBed's default of 1, SANDMask does not train and oodbench refuses it.
-        hparams = json.dumps(switches | ({"tau": 0.5} if algorithm == "SANDMask" else {}))
-        data = ["--data_dir", self.arguments.data_dir, "--dataset", "PACS", "--test_envs", 0]
-        return [
-            *data,
-            "--algorithm",
-            algorithm,
-            "--hparams",
-            hparams,
-            "--steps",
-            self.arguments.steps,
-            "--output_dir",
-            output_dir,
-        ]
+    def train(self, package: str, network: str, algorithm: str, *options: object, **hparams: object) -> Run:
+        hparams |= {"resnet18": network == "resnet18", "resnet50_augmix": False, "freeze_bn": True}
+        if algorithm == "SANDMask":
+            hparams["tau"] = 0.5  # At DomainBed's default of 1 it does not train, and oodbench refuses it.
+        if self.arguments.batch_size:
+            hparams["batch_size"] = self.arguments.batch_size
+        folder = self.fresh()
+        data = ["--data_dir", self.arguments.data_dir, "--dataset", "PACS", "--test_envs", 0, "--output_dir", folder]
+        work = ["--algorithm", algorithm, "--hparams", json.dumps(hparams), "--steps", self.arguments.steps]
+        timing = timed(module(f"{package}.train", *data, *work, *options), env=self.environment)
+        return Run(timing, json.loads(Path(folder, layout.RESULTS).read_text().splitlines()[-1]))
 
     def run(self, network: str, algorithm: str, precisions: list[str]) -> None:
         self.provide_weights(network)
-        command = module("domainbed.scripts.train", *self.flags(network, algorithm, self.fresh()))
-        theirs = timed(command, env=self.environment)
+        try:
+            theirs = self.train("domainbed.scripts", network, algorithm)
+        except Failed as error:
+            print_row(f"{algorithm}, {network}", f"failed: {str(error).splitlines()[-1]}")
+            return
         for precision in precisions:
-            out = self.fresh()
             options = ["--precision", precision, "--cache_dir", self.fresh()]
-            ours = timed(module("oodbench.train", *self.flags(network, algorithm, out), *options))
-            last = json.loads(Path(out, layout.RESULTS).read_text().splitlines()[-1])
-            used = last["environment"]["precision"]
-            # CUDA returns before a step is done, so its step times say nothing.
-            has_share = algorithm == "ERM" and last["environment"]["device"] == "cpu"
-            share = f"{_training_flops(network) * _BATCH / last['step_time'] / _limit(used):.0%}" if has_share else ""
-            _compare(f"{algorithm}, {network}, {used}", theirs, ours, share)
+            ours = self.train("oodbench", network, algorithm, *options, pretrained=self.arguments.pretrained)
+            used, step_time = ours.last["environment"]["precision"], ours.last["step_time"]
+            flops = _training_flops(network) * _SOURCES * ours.last["hparams"]["batch_size"]
+            share = f"{flops / step_time / _limit(used):.0%}" if algorithm == "ERM" else ""
+            steps = f"{theirs.last['step_time'] / step_time:.1f}x"
+            _compare(f"{algorithm}, {network}, {used}", theirs.timing, ours.timing, steps, share)
 
     def resnet18(self) -> None:
-        self.run("resnet18", "ERM", ["auto", "fp32"])
+        self.run("resnet18", "ERM", self.arguments.precisions)
 
     def resnet50(self) -> None:
-        self.run("resnet50", "ERM", ["auto", "fp32"])
+        self.run("resnet50", "ERM", self.arguments.precisions)
 
     def algorithms(self) -> None:
         for algorithm in self.arguments.algorithms:
@@ -107,7 +112,7 @@ class Bench:
         ours = timed(module("oodbench.sweep", *flags, self.fresh(), "--cache_dir", self.fresh()))
         # Its launcher ignores exit codes.
         assert len(list(Path(their_folder).glob("*/done"))) == 6, theirs.output
-        _compare("A ColoredMNIST sweep of 6 runs", theirs, ours, "")
+        _compare("A ColoredMNIST sweep of 6 runs", theirs, ours)
 
     def collect(self) -> None:
         """DomainBed's own 40 sample runs, repeated as further draws and trials."""
@@ -120,7 +125,7 @@ class Bench:
                 _write_run(root / f"run{number}", runs[records], draw=copy % 25, trial=copy // 25)
             ours = timed(module("oodbench.collect_results", "--input_dir", root))
             theirs = timed(module("domainbed.scripts.collect_results", "--input_dir", root), env=self.environment)
-            _compare(f"collect_results, {count:,} runs", theirs, ours, "")
+            _compare(f"collect_results, {count:,} runs", theirs, ours)
 
 
 def _write_run(folder: Path, records: list[dict], draw: int, trial: int) -> None:
@@ -138,9 +143,16 @@ def _write_run(folder: Path, records: list[dict], draw: int, trial: int) -> None
     (folder / layout.DONE).touch()
 
 
-def _compare(work: str, theirs: Timing, ours: Timing, share: str) -> None:
+def _compare(work: str, theirs: Timing, ours: Timing, step_ratio: str = "", share: str = "") -> None:
     times = f"{theirs.seconds:.1f} s", f"{ours.seconds:.1f} s", f"{theirs.seconds / ours.seconds:.1f}x"
-    print_row(work, *times, f"{theirs.gigabytes:.1f} / {ours.gigabytes:.1f} GB", share)
+    memory = f"{theirs.gigabytes:.1f} / {ours.gigabytes:.1f} GB"
+    print_row(work, *times, step_ratio, memory, share, " / ".join(_busy(run) for run in (theirs, ours) if run.gpu_load))
+
+
+def _busy(run: Timing) -> str:
+    """Over the whole process, and from when the GPU is first half busy."""
+    working = list(dropwhile(lambda load: load < 50, run.gpu_load)) or run.gpu_load
+    return f"{fmean(run.gpu_load):.0f}% ({fmean(working):.0f}%)"
 
 
 def _training_flops(network: str) -> int:
@@ -151,11 +163,13 @@ def _training_flops(network: str) -> int:
 
 def _limit(precision: str) -> float:
     """Operations a second in a large matrix product, as a 1 x 1 convolution or directly, whichever is faster."""
-    choose_hardware()
-    matrix = torch.randn(4096, 4096, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    pixels = matrix.view(16, 16, 16, 4096).permute(0, 3, 1, 2)
+    hardware, dtype = choose_hardware(), torch.bfloat16 if precision == "bf16" else torch.float32
+    size = 8192 if hardware.device.type == "cuda" else 4096
+    matrix = torch.randn(size, size, dtype=dtype, device=hardware.device)
+    pixels = matrix.view(-1, 16, 16, size).permute(0, 3, 1, 2)
     products = [lambda: F.linear(matrix, matrix), lambda: F.conv2d(pixels, matrix[:, :, None, None])]
-    return 2 * 4096**3 / min(min(timeit.repeat(product, number=1, repeat=3)) for product in products)
+    times = [timeit.repeat(lambda p=p: (p(), hardware.synchronize()), number=1, repeat=4) for p in products]  # type: ignore[misc]
+    return 2 * size**3 / min(map(min, times))
 
 
 def main() -> None:
@@ -166,8 +180,11 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--algorithms", nargs="+", default=PAPERS_ALGORITHMS)
     parser.add_argument("--steps", type=int, default=21)
+    parser.add_argument("--batch_size", type=int, help="per domain (default: each algorithm's own)")
+    parser.add_argument("--precisions", nargs="+", default=["auto", "fp32"], help="oodbench's, for the ResNet parts")
+    parser.add_argument("--random_weights", dest="pretrained", action="store_false", help="download no weights")
     arguments = parser.parse_args()
-    print_header("Work", "DomainBed", "oodbench", "Ratio", "Peak memory", "Share of the limit")
+    print_header("Work", "DomainBed", "oodbench", "Ratio", "Of a step", "Peak memory", "Share of the limit", "GPU busy")
     with tempfile.TemporaryDirectory() as scratch:
         for part in arguments.parts:
             getattr(Bench(arguments, Path(scratch)), part)()

@@ -4,15 +4,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import psutil
 
+from oodbench.machine import visible_gpus
+
 _SHORTEST_PAUSE = 0.5
 _PAUSE_PER_SAMPLING_SECOND = 100
 """Sampling dozens of loader processes takes real time, which must not slow what is being timed."""
+
+
+class Failed(RuntimeError):
+    pass
 
 
 class Timing(NamedTuple):
@@ -20,6 +26,8 @@ class Timing(NamedTuple):
     gigabytes: float
     """Sampled proportional set size, so shared pages count once. A brief peak can be missed."""
     output: str
+    gpu_load: list[int]
+    """The percentage of the time in which the GPU was busy, five times a second."""
 
 
 def module(name: str, *arguments: object) -> list[str]:
@@ -28,7 +36,7 @@ def module(name: str, *arguments: object) -> list[str]:
 
 def timed(command: Sequence[str], **options: Any) -> Timing:
     peak, pause = 0, _SHORTEST_PAUSE
-    with tempfile.TemporaryFile("w+") as output:
+    with tempfile.TemporaryFile("w+") as output, _gpu_load() as load:
         started = time.perf_counter()
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
         while process.returncode is None:
@@ -42,8 +50,24 @@ def timed(command: Sequence[str], **options: Any) -> Timing:
         output.seek(0)
         text = output.read()
     if process.returncode:
-        raise SystemExit(f"{' '.join(command)} failed:\n{text[-3000:]}")
-    return Timing(seconds, peak / 1e9, text)
+        raise Failed(f"{' '.join(command)} failed:\n{text[-3000:]}")
+    return Timing(seconds, peak / 1e9, text, load)
+
+
+@contextmanager
+def _gpu_load() -> Iterator[list[int]]:
+    """The list is filled on leaving."""
+    samples: list[int] = []
+    if not (gpus := visible_gpus()):
+        yield samples
+        return
+    query = ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=200", f"--id={gpus[0]}"]
+    with subprocess.Popen(["nvidia-smi", *query], stdout=subprocess.PIPE, text=True) as sampler:
+        try:
+            yield samples
+        finally:
+            sampler.terminate()
+        samples += map(int, sampler.communicate()[0].split())
 
 
 def _memory(pid: int) -> int:

@@ -212,9 +212,9 @@ class Algorithm:
     def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
         live = self.weights()
         for name in live.keys() | weights.keys():
-            if name in live and live[name].shape == weights[name].shape:
+            if name in live and name in weights and live[name].shape == weights[name].shape:
                 live[name].copy_(weights[name])
-            elif "." not in name:  # A tensor that a step first creates, or resizes.
+            elif name in weights and "." not in name:  # A tensor that a step first creates, or resizes.
                 setattr(self, name, weights[name].to(self.task.device))
             else:
                 raise UserError(f"the saved {name} does not fit {type(self).__name__}; create its module in build()")

@@ -50,7 +50,8 @@ def score(runner: Runner, data: TrialData, env: int, indices: np.ndarray, with_f
     for pixels, truth in zip(loaded, labels.split(load_size), strict=True):
         outputs = [runner.infer(batch) for batch in as_floats(pixels, device).split(EVALUATION_BATCH)]
         logits = torch.cat([output["logits"] for output in outputs])
-        totals[0] += (logits.argmax(dim=1) == truth).sum()
+        # Argmax would turn a NaN into a class, which is sometimes the right one.
+        totals[0] += ((logits.argmax(dim=1) == truth) & logits.isfinite().all(dim=1)).sum()
         totals[1] += torch.nn.functional.cross_entropy(logits, truth, reduction="sum")
         kept += [output["features"] for output in outputs] if with_features else [logits.new_empty(0)]
     accuracy, loss = (total / len(indices) for total in totals.tolist())
