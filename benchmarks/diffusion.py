@@ -18,6 +18,7 @@ from oodbench.diffusion.fitting import Fitter
 from oodbench.diffusion.sampling import Translator, as_pixels
 from oodbench.diffusion.settings import DDPMSettings, FitSettings, StableDiffusionSettings
 from oodbench.diffusion.stable_diffusion import new_stable_diffusion
+from oodbench.dsi.logit_blocks import BLOCK_SIZE
 from oodbench.hardware import Hardware, choose_hardware
 from oodbench.snapshots import Snapshots
 
@@ -114,8 +115,10 @@ class Ours:
             Fitter(self.denoiser, settings, samples, len(images)).run(0, Snapshots(Path(folder), float("inf")))
 
     def transfer(self, images: Tensor, batch_size: int) -> None:
-        for_inference(self.denoiser.unet, self.hardware)
-        Translator(self.denoiser, batch_size=batch_size).transfer(images, 0.4)
+        if self.denoiser.unet.training:
+            for_inference(self.denoiser.unet, self.hardware)
+        for block in images.split(BLOCK_SIZE):
+            Translator(self.denoiser, batch_size=batch_size).transfer(block, 0.4)
 
 
 def rates(kind: type[Plain | Ours], case: Case, device: torch.device) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Choosing the device and the precision, and setting the process up for speed."""
 
 import ctypes
+import os
 import platform
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,11 @@ class Hardware:
     def precision(self) -> str:
         return "bf16" if self.bf16 else "fp32"
 
+    @property
+    def compiles(self) -> bool:
+        """Compiling takes up to a minute and a C compiler, so it is done only on request."""
+        return self.device.type == "cuda" and os.environ.get("OODBENCH_COMPILE") == "1"
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
@@ -31,6 +37,7 @@ def choose_hardware(precision: str = "auto") -> Hardware:
     """The first visible GPU, else the CPU. `auto` means bf16 only where it is native."""
     if torch.cuda.is_available():
         torch.cuda.init()
+        torch.backends.cudnn.deterministic = True
         device, native = torch.device("cuda"), torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         _keep_freed_memory()

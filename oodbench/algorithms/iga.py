@@ -14,6 +14,9 @@ class IGA(Algorithm):
     space: ClassVar[Space] = {"penalty": Hparam(1000.0, log10_uniform(1, 5))}
     replayable = True
 
+    def build(self) -> None:
+        self.featurizer.compiled = False  # Compiled code has no second derivative.
+
     def objective(self, batch: Batch) -> Objective:
         from torch.nn.attention import SDPBackend, sdpa_kernel
 

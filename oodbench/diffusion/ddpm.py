@@ -14,8 +14,11 @@ from oodbench.diffusion.settings import DDPMSettings
 from oodbench.diffusion.streamlining import streamline
 from oodbench.errors import UserError
 from oodbench.hardware import Hardware
+from oodbench.replay import Replays, Tensors
 
 _REFERENCE_STEPS = 1000
+_LARGEST_REPLAYED_MAP = 2**25
+"""Beyond so many values a GPU is slower than the launches, and a replay would only hold memory."""
 
 
 class DDPM(TrainableDenoiser):
@@ -24,12 +27,21 @@ class DDPM(TrainableDenoiser):
         super().__init__(schedule, size if isinstance(size, int) else size[0], hardware)
         self.unet = unet.to(hardware.device, memory_format=torch.channels_last)
         streamline(unet)
+        self._replays = Replays()
 
     def predict(self, noisy: Tensor, timesteps: Tensor) -> Tensor:
+        inputs = {"noisy": noisy, "timesteps": timesteps}
+        if torch.is_grad_enabled() or noisy[:, 0].numel() * self.unet.conv_in.out_channels > _LARGEST_REPLAYED_MAP:
+            return self._predict(inputs)["output"]
+        # Moving or casting the weights outdates a recording.
+        return self._replays.run(self.unet.conv_in.weight.data_ptr(), self._predict, inputs)["output"]
+
+    def _predict(self, inputs: Tensors) -> Tensors:
+        noisy, timesteps = inputs["noisy"], inputs["timesteps"]
         with self.hardware.autocast():
             output = self.unet(noisy.contiguous(memory_format=torch.channels_last), timesteps).sample
         # A model with learnt variances appends them as further channels.
-        return output[:, : noisy.shape[1]].float()
+        return {"output": output[:, : noisy.shape[1]].float()}
 
     def save(self, folder: Path) -> None:
         from diffusers import DDPMPipeline

@@ -1,9 +1,11 @@
 """Moving an image toward a source distribution: add noise, then follow the denoiser's ODE back."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +15,11 @@ from oodbench.diffusion.denoiser import Denoiser
 from oodbench.diffusion.settings import Sampler
 from oodbench.errors import UserError
 from oodbench.hashing import seed_hash
+from oodbench.machine import available_cores
+
+_NOISE_THREADS = 4
+_GPU_BATCH_SIZES = 4
+"""A GPU picks kernels anew for each batch size, which takes longer than a few spare rows."""
 
 
 @torch.no_grad()
@@ -43,10 +50,17 @@ def _schedule(denoiser: Denoiser, start_time: float, sampler: Sampler) -> tuple[
 
 def image_noise(pixels: Tensor, shape: torch.Size, start_time: float, seed: int) -> Tensor:
     """Seeded by each image's own pixels, so it is the same in any batch, shard, device and source model."""
-    noise = torch.empty(len(pixels), *shape)
-    for image, row in zip(pixels.cpu(), noise, strict=True):
-        checksum = hashlib.sha256(image.contiguous().numpy().data).hexdigest()
-        row.normal_(generator=torch.Generator().manual_seed(seed_hash(checksum, float(start_time), seed)))
+    images, noise = pixels.contiguous().cpu().numpy(), torch.empty(len(pixels), *shape)
+
+    def fill(rows: np.ndarray) -> None:
+        generator = torch.Generator()
+        for row in rows.tolist():
+            checksum = hashlib.sha256(images[row].data).hexdigest()
+            noise[row].normal_(generator=generator.manual_seed(seed_hash(checksum, float(start_time), seed)))
+
+    threads = min(available_cores(), _NOISE_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, np.array_split(np.arange(len(images)), threads)))
     return noise
 
 
@@ -74,11 +88,17 @@ class Translator:
     def transfer(self, images: Tensor, start_time: float) -> Tensor:
         """Uint8 at the denoiser's size, as the cache stores it."""
         denoiser, transferred = self.denoiser, []
-        for batch in images.split(self.batch_size or denoiser.batch_size):
+        device, size = denoiser.hardware.device, self.batch_size or denoiser.batch_size
+        unit = max(1, size // _GPU_BATCH_SIZES) if device.type == "cuda" else 1
+        for batch in images.split(size):
             interruption.check()
-            clean = denoiser.encode(resized(batch.to(denoiser.hardware.device), (denoiser.image_size,) * 2) * 2 - 1)
-            noise = image_noise(as_pixels(batch), clean.shape[1:], start_time, self.seed).to(clean.device)
-            result = denoiser.decode(invert(denoiser, clean, noise, start_time, self.sampler))
+            pixels, rows = (
+                as_pixels(batch).cpu(),
+                torch.arange(len(batch) + -len(batch) % unit, device=device) % len(batch),
+            )
+            clean = denoiser.encode(resized(batch.to(device), (denoiser.image_size,) * 2)[rows] * 2 - 1)
+            noise = image_noise(pixels, clean.shape[1:], start_time, self.seed).to(device)[rows]
+            result = denoiser.decode(invert(denoiser, clean, noise, start_time, self.sampler))[: len(batch)]
             if not result.isfinite().all():
                 raise UserError("the denoiser gave values that are not finite")
             transferred.append(as_pixels((result + 1) / 2).cpu())

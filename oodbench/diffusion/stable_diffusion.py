@@ -101,9 +101,7 @@ class StableDiffusion(TrainableDenoiser):
 
 
 def _load_unet(model: str) -> Any:
-    unet = UNet2DConditionModel.from_pretrained(model, subfolder="unet", use_safetensors=True)
-    streamline(unet)
-    return unet
+    return UNet2DConditionModel.from_pretrained(model, subfolder="unet", use_safetensors=True)
 
 
 def new_stable_diffusion(settings: StableDiffusionSettings, hardware: Hardware) -> StableDiffusion:
@@ -114,7 +112,7 @@ def new_stable_diffusion(settings: StableDiffusionSettings, hardware: Hardware) 
         adapter = "source"
         config = LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_rank, target_modules=_LORA_TARGETS)
         unet.requires_grad_(False).add_adapter(config, adapter)
-    unet.to(hardware.device, memory_format=torch.channels_last)
+    streamline(unet.to(hardware.device, memory_format=torch.channels_last))
     return StableDiffusion(_Base.load(settings.pretrained, hardware), unet, settings.image_size, hardware, adapter)
 
 
@@ -124,7 +122,7 @@ def load_stable_diffusion(
     """Each model is a LoRA, a fine-tuned `unet/`, or a whole pipeline. All LoRAs share one U-Net."""
     bases: dict[str, _Base] = {}
     shared_unet = None
-    denoisers: dict[str, Denoiser] = {}
+    denoisers: dict[str, StableDiffusion] = {}
     for number, (name, model) in enumerate(models.items()):
         is_lora = Path(model, _LORA_FILE).exists() if Path(model).is_dir() else file_exists(model, _LORA_FILE)
         is_pipeline = Path(model, "vae").is_dir() or not Path(model).is_dir()
@@ -142,4 +140,6 @@ def load_stable_diffusion(
         denoisers[name] = StableDiffusion(
             bases[base], for_inference(unet, hardware), settings.image_size, hardware, adapter
         )
-    return denoisers
+    for denoiser in denoisers.values():
+        streamline(denoiser.unet)
+    return dict(denoisers)

@@ -13,23 +13,30 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from oodbench.diffusion.group_norm import group_norm
+from oodbench.diffusion.group_norm import normalised_silu
 
 
 def streamline(network: nn.Module) -> None:
-    for block in network.modules():
+    """Call it after adding any adapters: a block that has one keeps diffusers' pass."""
+    block: Any
+    for block in list(network.modules()):
         if _is_plain_residual(block):
             block.forward = partial(_residual, block)
         elif _is_plain_upsampler(block):
             block.forward = partial(_upsampled, block)
+        elif type(getattr(block, "conv_norm_out", None)) is nn.GroupNorm and type(block.conv_act) is nn.SiLU:
+            block.conv_norm_out.forward = partial(normalised_silu, block.conv_norm_out)
+            block.conv_act = nn.Identity()
 
 
 def _is_plain_residual(block: Any) -> bool:
+    if type(block) is not ResnetBlock2D or block.up or block.down or block.skip_time_act:
+        return False
+    convolutions = filter(None, [block.conv1, block.conv2, block.conv_shortcut])
     return (
-        type(block) is ResnetBlock2D
-        and not (block.up or block.down or block.skip_time_act)
-        and (block.time_embedding_norm, block.output_scale_factor) == ("default", 1)
+        (block.time_embedding_norm, block.output_scale_factor) == ("default", 1)
         and type(block.nonlinearity) is nn.SiLU
+        and all(type(conv) is nn.Conv2d and conv.bias is not None for conv in convolutions)
     )
 
 
@@ -45,20 +52,24 @@ def _is_plain_upsampler(block: Any) -> bool:
 
 
 def _residual(block: Any, x: Tensor, temb: Tensor | None = None) -> Tensor:
-    hidden = block.conv1(_activated(block.norm1, x))
+    """On a GPU each bias is a pass over the maps, so they are added where another term is anyway."""
+    hidden = _unbiased(block.conv1, normalised_silu(block.norm1, x))
+    shift = block.conv1.bias[None]
     if block.time_emb_proj is not None:
-        hidden += block.time_emb_proj(F.silu(temb))[:, :, None, None]
-    hidden = block.conv2(block.dropout(_activated(block.norm2, hidden)))
-    return hidden.add_(x if block.conv_shortcut is None else block.conv_shortcut(x))
+        shift = shift + block.time_emb_proj(F.silu(temb))
+    hidden, bias = block.dropout(normalised_silu(block.norm2, hidden, shift)), block.conv2.bias
+    if block.conv_shortcut is not None:
+        x, bias = _unbiased(block.conv_shortcut, x), bias + block.conv_shortcut.bias
+    return block.conv2._conv_forward(hidden, block.conv2.weight, bias).add_(x)
 
 
-def _activated(norm: nn.GroupNorm, x: Tensor) -> Tensor:
-    return F.silu(group_norm(norm, x))
+def _unbiased(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    return conv._conv_forward(x, conv.weight, None)
 
 
 def _upsampled(block: Any, x: Tensor, output_size: Any = None) -> Tensor:
     """Doubling the pixels and a 3 x 3 convolution are one transposed 4 x 4 convolution, with 4/9 of the products."""
-    if output_size is not None or type(block.conv) is not nn.Conv2d:
+    if output_size is not None:
         return Upsample2D.forward(block, x, output_size)
     kernel = block.conv.weight.flip(2, 3).transpose(0, 1)
     kernel = F.pad(kernel, (0, 1)) + F.pad(kernel, (1, 0))

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -23,13 +23,13 @@ class Featurizer(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, hparams: Hparams, channels: int, image_size: int, bf16: bool) -> None:
+    def __init__(self, hparams: Hparams, channels: int, image_size: int, bf16: bool, compiled: bool = False) -> None:
         super().__init__()
         self.backbone, mean, std = _create_backbone(hparams, channels, image_size)
         self.backbone.to(memory_format=torch.channels_last)
         self.n_outputs: int = getattr(self.backbone, "head_hidden_size", self.backbone.num_features)
         self.dropout = nn.Dropout(hparams["resnet_dropout"])
-        self.name, self.bf16 = hparams["backbone"], bf16
+        self.name, self.bf16, self.compiled = hparams["backbone"], bf16, compiled
         self.freeze_bn = hparams["freeze_bn"]
         for name, values in (("mean", mean), ("std", std)):
             cycled = [values[channel % len(values)] for channel in range(channels)]
@@ -41,11 +41,15 @@ class Featurizer(nn.Module):
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
+        compiled = self.compiled and self.training and torch.is_grad_enabled()
+        return self.dropout((_compiled_features() if compiled else Featurizer._features)(self, images))
+
+    def _features(self, images: Tensor) -> Tensor:
         dtype = torch.bfloat16 if self.bf16 else images.dtype
         x = torch.addcmul(-self.mean / self.std, images, 1 / self.std).to(dtype, memory_format=torch.channels_last)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
             features = self.backbone(x)
-        return self.dropout(features.to(images.dtype))
+        return features.to(images.dtype)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -78,6 +82,7 @@ class Featurizer(nn.Module):
             replaced = replaced.reshape(maps.shape).to(output.dtype)
             return replaced if channels_first else replaced.movedim(1, -1)
 
+        self.compiled = False  # Compiled code would not call the hooks.
         with ExitStack() as hooks:
             for stage, module in enumerate(stages):
                 if module is not None:
@@ -92,6 +97,11 @@ class Featurizer(nn.Module):
         for parameter in self.backbone.parameters():
             checksum.update(parameter.detach().cpu().contiguous().numpy().data)
         return checksum.hexdigest()[:20]
+
+
+@cache
+def _compiled_features() -> Callable[[Featurizer, Tensor], Tensor]:
+    return torch.compile(Featurizer._features, dynamic=False)
 
 
 def batch_norms(network: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:

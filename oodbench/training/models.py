@@ -35,13 +35,16 @@ class Blueprint:
         return choose_hardware("fp32" if self.precision == "auto" and not safe else self.precision)
 
     def build(self) -> Algorithm:
-        hardware = self.hardware()
+        hardware, kind = self.hardware(), algorithm_class(self.algorithm)
+        compiled = hardware.compiles and kind.replayable
+        if compiled:
+            torch.compiler.reset()  # After a few shapes, such as earlier jobs' batches, torch would stop compiling.
 
         def make_featurizer(channels: int) -> Featurizer:
-            return Featurizer(self.hparams, channels, self.image_size, hardware.bf16)
+            return Featurizer(self.hparams, channels, self.image_size, hardware.bf16, compiled)
 
         task = Task(len(self.classes), self.n_domains, self.channels, make_featurizer, hardware.device, torch.float32)
-        return algorithm_class(self.algorithm)(task, self.hparams)
+        return kind(task, self.hparams)
 
 
 def save_model(path: Path, blueprint: Blueprint, algorithm: Algorithm) -> None:

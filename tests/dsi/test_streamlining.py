@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from diffusers import AutoencoderKL, UNet2DModel
 from torch import nn
 
-from oodbench.diffusion.group_norm import group_norm
+from oodbench.diffusion.group_norm import normalised_silu
 from oodbench.diffusion.streamlining import streamline
 
 BLOCKS = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
@@ -49,7 +50,10 @@ def test_group_norm_in_bf16_errs_little_more_than_rounding_its_input_does(offset
     nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
     maps = (torch.randn(4, 32, 16, 16) + offset).to(memory_format=torch.channels_last).requires_grad_()
     inputs = [maps, *norm.parameters()]
-    exact, rounded = with_gradients(norm(maps), inputs), with_gradients(group_norm(norm, maps.bfloat16()), inputs)
+    exact, rounded = (
+        with_gradients(F.silu(norm(maps)), inputs),
+        with_gradients(normalised_silu(norm, maps.bfloat16()), inputs),
+    )
     assert rounded[0].dtype == torch.bfloat16 and rounded[0].stride() == maps.stride()
     for ours, theirs in zip(rounded, exact, strict=True):
         assert (ours - theirs).norm() < 2**-8 * (2 + offset) * theirs.norm()
