@@ -1,0 +1,78 @@
+"""Training and evaluating other timm backbones, against a plain fp32 loop around the same network."""
+
+import argparse
+import timeit
+from collections.abc import Callable
+
+import numpy as np
+import timm
+import torch
+import torch.nn.functional as F
+
+from benchmarks.timing import print_header, print_row
+from oodbench.algorithms import Batch
+from oodbench.datasets.base import PHOTO_HPARAMS
+from oodbench.hardware import Hardware
+from oodbench.networks.featurizer import batch_norms
+from oodbench.training.models import Blueprint
+from oodbench.training.runner import Runner
+
+BACKBONES = [
+    "efficientnet_b0",
+    "mobilenetv3_large_100",
+    "regnety_016",
+    "densenet121",
+    "convnext_nano",
+    "vit_small_patch16_224",
+]
+_CLASSES, _DOMAINS, _SIDE = 65, 5, 224
+Loops = tuple[Callable[[], object], Callable[[], object]]
+
+
+def plain_loops(name: str, batch: Batch) -> Loops:
+    network = timm.create_model(name, num_classes=_CLASSES).to(batch.x.device)
+    for norm in batch_norms(network):
+        norm.eval()
+    optimizer = torch.optim.Adam(network.parameters(), 5e-5)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        F.cross_entropy(network(batch.x), batch.y).backward()
+        optimizer.step()
+
+    return step, torch.no_grad()(lambda: network(batch.x))
+
+
+def our_loops(name: str, batch: Batch) -> Loops:
+    hparams = {key: hparam.default for key, hparam in PHOTO_HPARAMS.items()} | {"backbone": name, "pretrained": False}
+    runner = Runner(Blueprint("ERM", hparams, [""] * _CLASSES, _DOMAINS, 3, _SIDE, "auto").build())
+    return lambda: runner.step(batch), lambda: runner.infer(batch.x)
+
+
+def rates(loops: Loops, batch: Batch) -> list[float]:
+    """Images a second, in the best call. A GPU's fourth is the first that is only replayed."""
+    hardware, calls = Hardware(batch.x.device, False), 8 if batch.x.is_cuda else 2
+
+    def seconds(loop: Callable[[], object]) -> float:
+        return min(timeit.repeat(lambda: (loop(), hardware.synchronize()), number=1, repeat=calls))
+
+    return [len(batch.x) / seconds(loop) for loop in loops]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backbones", nargs="*", default=BACKBONES)
+    names = parser.parse_args().backbones
+    device, size = ("cuda", 32 * _DOMAINS) if torch.cuda.is_available() else ("cpu", 4 * _DOMAINS)
+    images, labels = torch.rand(size, 3, _SIDE, _SIDE, device=device), torch.randint(_CLASSES, (size,), device=device)
+    batch = Batch(images, labels, _DOMAINS, np.random.default_rng(0))
+    # The plain loops go first, because choosing oodbench's hardware also tunes this process.
+    plain = [rates(plain_loops(name, batch), batch) for name in names]
+    print_header("Images a second", "Training, plain", "oodbench", "Ratio", "Evaluation, plain", "oodbench", "Ratio")
+    for name, theirs in zip(names, plain, strict=True):
+        pairs = zip(theirs, rates(our_loops(name, batch), batch), strict=True)
+        print_row(f"`{name}`", *(cell for a, b in pairs for cell in (f"{a:,.0f}", f"{b:,.0f}", f"{b / a:.1f}x")))
+
+
+if __name__ == "__main__":
+    main()
