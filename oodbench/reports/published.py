@@ -19,14 +19,17 @@ SOURCES = {
 def _matching_sources(protocol: Protocol) -> list[str]:
     network = protocol.network
     whole = not protocol.differences and not protocol.max_test_images and protocol.holdout_fraction == 0.2
-    if not whole or network.get("nonlinear_classifier") or "task" in network:
+    if not whole or network.get("nonlinear_classifier") or network.get("class_balanced") or "task" in network:
         return []
     backbone, frozen = network["backbone"], network.get("frozen_stages", 0)
-    if backbone == "cnn7":
-        return ["DSI"] if protocol.image_size == 64 else []
+    if protocol.dataset.startswith("CdSprites"):
+        return ["DSI"] if backbone == "cnn7" and protocol.image_size == 64 else []
     standard = protocol.steps in (None, 5001) and not frozen
-    if backbone == "mnist_cnn":
-        return ["DomainBed"] if standard else []
+    if protocol.dataset.endswith("MNIST"):
+        # DomainBed records the augmentation switch, but never augments digits.
+        augmented = protocol.harness != "DomainBed" and network.get("data_augmentation")
+        usual_digits = protocol.image_size in (None, 28) and not augmented
+        return ["DomainBed"] if standard and usual_digits and backbone == "mnist_cnn" else []
     usual_photos = protocol.image_size in (None, 224) and network.get("data_augmentation", True)
     if not (usual_photos and network.get("pretrained", True)):
         return []

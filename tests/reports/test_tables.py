@@ -190,18 +190,27 @@ def test_pooled_selection_regret_rank_correlation_and_winners(tmp_path):
     assert rows(detail(tmp_path, "winners"))["IRM"] == ["a", "0", "run001", "1", "lr 0", "50.0"]
 
 
-def test_the_published_figure_stands_beside_ours_only_where_the_protocol_matches(tmp_path):
-    pacs = {
-        "dataset": "PACS",
-        "domains": list("ACPS"),
-        "network": {"backbone": "resnet50.tv_in1k", "freeze_bn": True},
-        "steps": 5001,
-    }
-    for name, changes, expected in [("same", {}, True), ("partial", {"differences": ["few"]}, False)]:
-        (tmp_path / name).mkdir()
-        path = write_run(tmp_path / name, [0.9], [0.8], target=1, **pacs, **changes) / layout.RESULTS
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"step": 5000}))
-        assert ("80.0 / 80.8" in Report(tmp_path / name).render(with_details=True)) == expected
+PACS = {"dataset": "PACS", "domains": list("ACPS"), "network": {"backbone": "resnet50.tv_in1k", "freeze_bn": True}}
+DIGITS = {"dataset": "ColoredMNIST", "network": {"backbone": "mnist_cnn"}, "image_size": 28}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "published"),
+    [
+        (PACS, ["80.8"]),
+        (PACS | {"differences": ["few"]}, []),
+        (PACS | {"network": DIGITS["network"]}, []),
+        (PACS | {"network": {"backbone": "cnn7"}, "image_size": 64}, []),
+        (DIGITS, ["72.9"]),
+        (DIGITS | {"image_size": 14}, []),
+        (DIGITS | {"network": {"backbone": "mnist_cnn", "data_augmentation": True}}, []),
+        (DIGITS | {"network": PACS["network"], "image_size": 224}, []),
+    ],
+)
+def test_the_published_figure_stands_beside_ours_only_where_the_protocol_matches(protocol, published, tmp_path):
+    path = write_run(tmp_path, [0.9], [0.8], target=1, steps=5001, **protocol) / layout.RESULTS
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"step": 5000}))
+    assert re.findall(r"80\.0 / (\S+)", Report(tmp_path, ["validation"]).render(with_details=True))[:1] == published
 
 
 def test_the_envelope_is_the_least_rising_bound():
