@@ -14,6 +14,7 @@ from oodbench.protocol import Protocol
 from oodbench.records import Damaged, Run, Slot, check_version, parse_protocol, read_run
 from oodbench.selection import Candidate, RuleSettings, candidates, select
 from oodbench.selection.rules import select_dsi_setting
+from oodbench.wording import counted
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from oodbench.errors import UserError
 from oodbench.files import write_text
 from oodbench.plugins import load_plugins
 from oodbench.reports.escaping import csv_text
+from oodbench.wording import counted
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     text = csv_text(list(frame.columns), frame.round(6).to_dict("records"))
     if output_dir:
         write_text(output_dir / "predictions.csv", text)
-        print(f"Wrote {len(frame)} predictions to {output_dir / 'predictions.csv'}", file=sys.stderr)
+        print(f"Wrote {counted(len(frame), 'prediction')} to {output_dir / 'predictions.csv'}", file=sys.stderr)
     else:
         sys.stdout.write(text)
     return 0

@@ -10,6 +10,7 @@ from oodbench import cli, flags
 from oodbench.errors import UserError, unknown
 from oodbench.jobs import Sweep, inspection, launch, read_sweep
 from oodbench.jobs.estimates import dry_run
+from oodbench.wording import counted
 
 COMMANDS = ("launch", "status", "cancel", "delete_incomplete")
 _SLURM_FLAGS = {"partition": str, "account": str, "gpus": int, "cpus": int, "memory": str, "time": int, "pack": int}
@@ -66,11 +67,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def confirm(count: int) -> bool:
         if arguments.dry_run:
-            print(f"Would delete {count} unfinished jobs.")
+            print(f"Would delete {counted(count, 'unfinished job')}.")
             return False
         if arguments.skip_confirmation or not sys.stdin.isatty():
             return True
-        return input(f"Delete {count} unfinished jobs and their saved progress? [y/N] ").lower().startswith("y")
+        return (
+            input(f"Delete {counted(count, 'unfinished job')} and any saved progress? [y/N] ").lower().startswith("y")
+        )
 
     match arguments.command:
         case "launch" if arguments.dry_run:
@@ -85,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         case "cancel":
             print(inspection.cancel(_folder(arguments)))
         case "delete_incomplete":
-            print(f"Deleted {inspection.delete_incomplete(_folder(arguments), confirm)} unfinished jobs.")
+            print(f"Deleted {counted(inspection.delete_incomplete(_folder(arguments), confirm), 'unfinished job')}.")
         case command:
             raise unknown("command", command, COMMANDS)
     return 0

@@ -20,6 +20,7 @@ from oodbench.files import safe_name, whole
 from oodbench.machine import available_cores
 from oodbench.training.batches import as_floats
 from oodbench.training.evaluation import EVALUATION_BATCH
+from oodbench.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def _pictures_in(images: Path) -> list[Path]:
     if not paths:
         raise UserError(f"{images} holds no images")
     if others := {*files} - {*paths}:
-        log.warning("Left out %d files that are not images, such as %s", len(others), min(others))
+        log.warning("Left out %s of other kinds than images, such as %s", counted(len(others), "file"), min(others))
     return paths
 
 

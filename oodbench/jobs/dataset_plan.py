@@ -16,6 +16,7 @@ from oodbench.networks import check_backbone
 from oodbench.plugins import code_version
 from oodbench.protocol import MIN_BF16_IMAGE_SIZE, NETWORK_HPARAMS, Protocol
 from oodbench.training.spec import SWAD_SUFFIX, algorithm_class
+from oodbench.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class DatasetPlan:
         contents = self.dataset.load(trial_seed)
         for domain in contents.domains:
             if int(len(domain) * self.sweep.holdout_fraction) == 0:
-                raise UserError(f"{domain.name} has {len(domain)} images, too few to hold out a validation split")
+                raise UserError(f"{domain.name} has {counted(len(domain), 'image')}, too few for a validation split")
         if not self._contents:
             log.info("%s", contents.summary(self.dataset.name))
             for remark in (*contents.differences, *contents.remarks):

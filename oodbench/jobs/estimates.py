@@ -40,7 +40,7 @@ def dry_run(sweep: Sweep) -> str:
     lines.append(f"{'total':<10} {len(jobs):>8,}  {disk.total() / 1e9:,.2f} GB")
     lines.append(f"The prepare stage fills the image cache; the rest goes to {sweep.folder}.")
     if unsized := [dataset.name for dataset in datasets.values() if not all(dataset.expected_sizes or [0])]:
-        lines.append(f"This leaves out images of {', '.join(unsized)}, whose number only the data can tell.")
+        lines.append(f"The sizes do not count the images of {', '.join(unsized)}, which a dry run does not read.")
     return "\n".join(lines)
 
 

@@ -18,6 +18,7 @@ from oodbench.files import read_json
 from oodbench.jobs import store
 from oodbench.jobs.graph import STAGES, Plan
 from oodbench.jobs.slurm_queue import Ledger
+from oodbench.wording import counted
 
 _MAX_LISTED = 20
 _SECONDS_TO_STOP = 90
@@ -91,7 +92,7 @@ def cancel(root: Path) -> str:
             ledger.relay = None
             ledger.save()
     if cancelled:
-        stopped += f"Cancelled {len(cancelled)} SLURM jobs. "
+        stopped += f"Cancelled {counted(len(cancelled), 'SLURM job')}. "
     return f"{stopped}Launching again goes on from here." if stopped else "Nothing is running."
 
 

@@ -11,6 +11,7 @@ from oodbench.jobs.local import run_locally, worker_environments
 from oodbench.jobs.planning import plan_sweep
 from oodbench.jobs.slurm_queue import Ledger, site_settings
 from oodbench.jobs.sweep_file import Sweep
+from oodbench.wording import counted
 
 log = logging.getLogger(__name__)
 

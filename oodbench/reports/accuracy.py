@@ -8,8 +8,11 @@ from oodbench.networks import SMALL_CNNS
 from oodbench.reports.sheets import POOLED, Cell, Sheet, Spread
 from oodbench.reports.table import Entry, Mark, Table
 from oodbench.selection import RULES
+from oodbench.wording import counted
 
 SpreadName = Literal["stderr", "std"]
+Row = tuple[str, str, str | None]
+"""A rule, an algorithm and a DSI variant."""
 MISSING, INCOMPLETE = "X", "†"
 _SPREADS = {"stderr": "the standard error, std/√n", "std": "the standard deviation"}
 _MAX_NOTES = 24
@@ -86,14 +89,20 @@ def _denoisers(sheet: Sheet, variant: str) -> list[str]:
     return sorted({group.dsi[variant].values["denoiser"] for group in sheet.groups if variant in group.dsi})
 
 
+def _describe_variant(sheet: Sheet, variant: str) -> str:
+    kinds = " and ".join(_denoisers(sheet, variant))
+    if not kinds:
+        return f"{variant}: no result yet"
+    return f"the {kinds} denoiser" if kinds == variant else f"{variant}: the {kinds} denoiser"
+
+
 def accuracy_table(sheet: Sheet, rule: str, spread: SpreadName) -> Table:
     """DomainBed's per-dataset table, which with DSI is that paper's Tables 1 to 4, 7 and 8."""
     variants, several = sheet.variants(rule), len(sheet.columns) > 1
-    caption = f"{describe(sheet, spread)} Selected by {describe_rule(sheet, rule)}."
+    rows = [(rule, name, variant) for name in sheet.algorithms for variant in [None, *variants]]
+    caption = f"{_describe(sheet, rows, spread)} Selected by {describe_rule(sheet, rule)}."
     if variants:
-        models = "; ".join(
-            f"{name}: the {' and '.join(_denoisers(sheet, name)) or 'unfinished'} denoiser" for name in variants
-        )
+        models = "; ".join(_describe_variant(sheet, name) for name in variants)
         caption += (
             f" * is with DSI ({models}), whose settings the same rule chose. ↑ marks a gain, and ⇑ one larger than both"
             " rows' standard deviations together. Average Gain is the mean ± standard deviation over algorithms."
@@ -113,7 +122,7 @@ def accuracy_table(sheet: Sheet, rule: str, spread: SpreadName) -> Table:
     for variant in variants:
         gains = [_average_gain(sheet, rule, variant, position) for position in range(shown)]
         table.add(f"Average Gain{_variant_suffix(sheet, rule, variant)}", *gains, *[""] * several)
-    table.notes = _notes(sheet, [(rule, name, variant) for name in sheet.algorithms for variant in [None, *variants]])
+    table.notes = _notes(sheet, rows)
     return table
 
 
@@ -128,7 +137,9 @@ def _average_gain(sheet: Sheet, rule: str, variant: str, position: int) -> str:
 
 def pooled_table(sheet: Sheet, rules: Sequence[str], spread: SpreadName) -> Table:
     """The variation paper's Table 1: each rule picks among the checkpoints of all algorithms."""
-    caption = f"{describe(sheet, spread)} Each rule picks among all checkpoints of {', '.join(sheet.algorithms)}. "
+    rows = [(rule, POOLED, None) for rule in rules]
+    caption = _describe(sheet, rows, spread)
+    caption += f" Each rule picks among all checkpoints of {', '.join(sheet.algorithms)}. "
     caption += " ".join(f"{rule}: {describe_rule(sheet, rule)}." for rule in rules)
     shown = [*map(sheet.label, sheet.columns), *["Avg"] * (len(sheet.columns) > 1)]
     header = ["Rule", *shown, "Gain"]
@@ -139,7 +150,7 @@ def pooled_table(sheet: Sheet, rules: Sequence[str], spread: SpreadName) -> Tabl
         gain = estimates[-1].gain_over(base)
         shown_gain = "" if rule == "validation" else MISSING if gain is None else f"{gain:+.1f}"
         table.add(rule, *(estimate.entry(spread) for estimate in estimates[: len(shown)]), shown_gain)
-    table.notes = _notes(sheet, [(rule, POOLED, None) for rule in rules])
+    table.notes = _notes(sheet, rows)
     return table
 
 
@@ -178,13 +189,15 @@ def _comparable(sheets: Sequence[Sheet]) -> bool:
     return len(procedures) == 1 and len(networks) <= 1 and len({p.dataset for p in protocols}) == len(protocols)
 
 
-def describe(sheet: Sheet, spread: SpreadName) -> str:
-    protocol, n = sheet.protocol, len(sheet.trials)
+def _describe(sheet: Sheet, rows: Sequence[Row], spread: SpreadName) -> str:
+    protocol = sheet.protocol
     scored = f"the test domain's {1 - protocol.holdout_fraction:.0%} split"
     if protocol.max_test_images:
         scored = f"at most {protocol.max_test_images:,} images of {scored}"
-    trials = f"mean of {n} trials; ± is {_SPREADS[spread]}" if n > 1 else "one trial"
-    steps = f"{protocol.steps:,} steps" if protocol.steps else "the default steps"
+    counts = {len(sheet.cell(*row, column).outcomes) for row in rows for column in sheet.columns} - {0}
+    n = max(counts, default=len(sheet.trials))
+    trials = f"mean of {'up to ' * (len(counts) > 1)}{n} trials; ± is {_SPREADS[spread]}" if n > 1 else "one trial"
+    steps = counted(protocol.steps, "step") if protocol.steps else "the default steps"
     return (
         f"Accuracy in percent on {scored}, {trials}. Trained by {protocol.harness} with"
         f" {protocol.network['backbone']} for {steps}."
@@ -198,7 +211,7 @@ def describe_rule(sheet: Sheet, rule: str) -> str:
     return f"{RULES[rule].description} (δ = {sheet.settings.delta:g}, r0 {r0})"
 
 
-def _notes(sheet: Sheet, rows: Sequence[tuple[str, str, str | None]]) -> list[str]:
+def _notes(sheet: Sheet, rows: Sequence[Row]) -> list[str]:
     gaps = []
     for rule, algorithm, variant in rows:
         for column in sheet.columns:

@@ -29,7 +29,7 @@ MISTAKES = [
     ({"search": {"lr": {"uniform": [1, 1]}}}, "search.lr: the range [1.0, 1.0] is empty"),
     ({"dataset_options": {"imagesize": 8}}, "dataset_options: unknown key 'imagesize'; did you mean 'image_size'?"),
     ({"precision": "bf16"}, "bf16 gradients are unreliable on images under 17 pixels"),
-    ({"holdout_fraction": 0.01}, "too few to hold out"),
+    ({"holdout_fraction": 0.01}, "40 images, too few for a validation split"),
     ({"split": "single_source", "selection": ["variation"]}, "variation is undefined with one training domain"),
     ({"dsi": {"x": {"denoiser": {"kind": "dpm"}}}}, "dsi.x.denoiser: unknown kind 'dpm'; did you mean 'ddpm'?"),
     ({"dsi": {"x": {"denoiser": {"kind": "ddpm", "step": 1}}}}, "unknown key 'step'; did you mean 'steps'?"),

@@ -225,3 +225,19 @@ def test_an_empty_folder_and_a_newer_format_are_refused(tmp_path):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(UserError, match="upgrade oodbench"):
         Report(tmp_path)
+
+
+def test_the_caption_counts_the_trials_that_the_cells_have(tmp_path):
+    write_run(tmp_path, [0.9], [0.5])
+    write_run(tmp_path, [0.9], [0.5], trial=1, target=1)
+    assert "one trial. Trained by oodbench with cnn7 for 1 step." in only_table(tmp_path).caption
+    write_run(tmp_path, [0.9], [0.5], trial=1)
+    assert "mean of up to 2 trials" in only_table(tmp_path).caption
+    write_run(tmp_path, [0.9], [0.5], target=1)
+    assert "mean of 2 trials" in only_table(tmp_path).caption
+
+
+def test_the_caption_names_each_denoiser_once(tmp_path):
+    for trial, variant in enumerate(["ddpm", "wide"]):
+        write_dsi(write_run(tmp_path, [0.9], [0.5], trial=trial), 0.6, variant)
+    assert "DSI (the ddpm denoiser; wide: the ddpm denoiser)" in only_table(tmp_path).caption
