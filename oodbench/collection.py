@@ -125,20 +125,28 @@ def _read_runs(root: Path, superseded: set[str]) -> tuple[list[Run], list[Run], 
         else:
             unfinished.append(run)
     if replaced:
-        notes.append(f"Left out {replaced} runs that a later launch replaced with other hyperparameters or code.")
+        notes.append(_replaced_note(replaced, "run", "hyperparameters or code"))
     return list(finished.values()), unfinished, notes
 
 
 def _read_dsi(root: Path, superseded: set[str], notes: list[str]) -> list[DSIRecord]:
-    records = []
+    records, replaced = [], 0
     for path in sorted(root.glob(f"dsi/*/{layout.DSI_RESULTS}")):
-        if layout.job_key("dsi", path.parent.name) not in superseded:
-            try:
-                records.append(DSIRecord(path.parent, from_json(path.read_bytes())))
-                check_version(records[-1].values, path)
-            except ValueError:
-                notes.append(f"Left out: {path} is damaged")
+        if layout.job_key("dsi", path.parent.name) in superseded:
+            replaced += 1
+            continue
+        try:
+            records.append(DSIRecord(path.parent, from_json(path.read_bytes())))
+            check_version(records[-1].values, path)
+        except ValueError:
+            notes.append(f"Left out: {path} is damaged")
+    if replaced:
+        notes.append(_replaced_note(replaced, "DSI result", "settings or candidate runs"))
     return records
+
+
+def _replaced_note(count: int, noun: str, changed: str) -> str:
+    return f"Left out {counted(count, noun)} that a later launch replaced with other {changed}."
 
 
 def _group_slot(slot: Slot, target: int | None) -> Slot:

@@ -70,8 +70,11 @@ class Expected:
         }
         return cls(entries, saved["protocols"], saved["superseded"], saved["selection"], saved["rule_settings"])
 
-    def inherit(self, earlier: "Expected", root: Path) -> None:
-        """Keep what earlier launches in the folder asked for, unless this one restates it."""
+    def inherit(self, earlier: "Expected", root: Path) -> list[Entry]:
+        """Keep what earlier launches in the folder asked for, unless this one restates it.
+
+        Returns the finished results that thereby leave the tables.
+        """
         places = {place for entry in self.entries.values() for place in entry.places}
         rows = {entry.row for entry in self.entries.values()}
         searches = {entry.search_scope: entry.search for entry in self.entries.values()}
@@ -87,6 +90,7 @@ class Expected:
                 self.entries[key] = entry
                 self.protocols[entry.slot.protocol] = earlier.protocols[entry.slot.protocol]
         self.superseded = sorted(superseded - set(self.entries))
+        return [leftovers[key] for key in finished & superseded]
 
 
 def as_slot(values: list[Any]) -> Slot:

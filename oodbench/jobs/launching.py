@@ -1,6 +1,7 @@
 """Launching a sweep: plan it, record what is expected, and hand what is missing to a launcher."""
 
 import logging
+from collections import Counter
 
 from oodbench.errors import UserError
 from oodbench.expected import Entry, Expected, slot_of
@@ -73,5 +74,17 @@ def expected_of(sweep: Sweep, plan: Plan) -> Expected:
         else:
             entry = entry._replace(variant=spec["name"], target=spec["target"], rules=tuple(spec["rules"]))
         expected.entries[job.key] = entry
-    expected.inherit(Expected.load(sweep.folder), sweep.folder)
+    if replaced := expected.inherit(Expected.load(sweep.folder), sweep.folder):
+        log.warning("%s", _describe_replaced(replaced))
     return expected
+
+
+def _describe_replaced(entries: list[Entry]) -> str:
+    runs = Counter(entry.slot.algorithm for entry in entries if entry.variant is None)
+    results = Counter(entry.variant for entry in entries if entry.variant is not None)
+    parts = [f"{counted(count, 'finished run')} of {name}" for name, count in sorted(runs.items())]
+    parts += [f"{counted(count, 'DSI result')} of {name}" for name, count in sorted(results.items())]
+    return (
+        f"This launch has other settings or code, so the tables lose {', '.join(parts)}."
+        " Nothing is deleted: launching the old settings and code again restores them."
+    )

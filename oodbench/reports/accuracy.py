@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from oodbench.networks import SMALL_CNNS
+from oodbench.reports.fairness import unequal_hparams
 from oodbench.reports.sheets import POOLED, Cell, Sheet, Spread
 from oodbench.reports.table import Entry, Mark, Table
 from oodbench.selection import RULES
@@ -229,4 +230,4 @@ def _notes(sheet: Sheet, rows: Sequence[Row]) -> list[str]:
     if sheet.absent_targets:
         marks_average = len(sheet.columns) > 1
         notes.append(f"{INCOMPLETE} " * marks_average + f"No run holds out {', '.join(sheet.absent_targets)}.")
-    return notes + gaps
+    return notes + unequal_hparams(sheet) + gaps

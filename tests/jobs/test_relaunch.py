@@ -7,7 +7,7 @@ from oodbench.jobs import inspection
 from oodbench.jobs.launching import expected_of
 from oodbench.jobs.planning import plan_sweep
 from oodbench.reports import Report
-from tests.helpers import EXACT, run_here, stamps, tiny_sweep
+from tests.helpers import EXACT, TINY_DDPM, run_here, stamps, tiny_sweep
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_other_hyperparameters_replace_the_run(relaunch, tmp_path):
         [0.2],
         [0.1],
     ]
-    assert "Left out 1 runs that a later launch replaced" in Report(tmp_path).render()
+    assert "Left out 1 run that a later launch replaced" in Report(tmp_path).render()
 
 
 @pytest.mark.parametrize(
@@ -82,3 +82,28 @@ def test_deleting_spares_a_finished_run_whatever_it_has_lost(relaunch, tmp_path)
     (first / layout.FEATURES).unlink()
     (second / layout.RESULTS).write_text("")
     assert inspection.delete_incomplete(tmp_path, lambda _: True) == 0
+
+
+def test_a_launch_says_what_leaves_the_tables_and_they_say_how_their_rows_differ(relaunch, tmp_path, caplog):
+    def differences():
+        return [note for note in Report(tmp_path, ["validation"]).tables()[0].notes if "differ in" in note]
+
+    relaunch(0.1, algorithms=["ERM", "SD"], n_trials=2)
+    relaunch(0.1)
+    assert (differences(), "tables lose" in caplog.text) == ([], False)
+    relaunch(0.2)
+    relaunch(0.2)
+    assert caplog.text.count("the tables lose 2 finished runs of ERM. Nothing is deleted") == 1
+    assert differences() == ["The algorithms differ in lr: 0.2 for ERM; 0.1 for SD."]
+
+
+def test_a_changed_variant_s_old_results_are_announced_and_leave_the_caption(relaunch, images, tmp_path, caplog):
+    relaunch(dsi={"mine": EXACT["exact"]}, test_envs=[0, 1])
+    changed = {"mine": {"denoiser": TINY_DDPM}}
+    narrower = tiny_sweep(images, tmp_path, test_envs=[0], steps=1, hparams={"lr": 0.1}, dsi=changed)
+    expected_of(narrower, plan_sweep(narrower)).save(tmp_path)
+    assert "the tables lose 2 DSI results of mine." in caplog.text
+    report = Report(tmp_path, ["validation"])
+    assert [cell["n"] for cell in report.cells()] == [1, 1, 0, 0]
+    assert "DSI (mine: no result yet)" in report.tables()[0].caption
+    assert "Left out 2 DSI results that a later launch replaced" in report.render()
