@@ -18,9 +18,11 @@ class Parser(argparse.ArgumentParser):
         raise UserError(message)
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
-        arguments, extras = self.parse_known_args(argv)
+        arguments, extras = self.parse_known_intermixed_args(argv)
         if extras:
-            raise unknown("flag", extras[0], self._option_string_actions)
+            flags = self._option_string_actions
+            error = unknown("flag", extras[0], flags)
+            raise error.hinted("--set KEY=VALUE sets any key of a sweep file.") if "--set" in flags else error
         return arguments
 
 

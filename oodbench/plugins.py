@@ -16,7 +16,7 @@ ENTRY_POINT_GROUP = "oodbench.plugins"
 def load_plugins(paths: Iterable[str | Path]) -> None:
     _load_entry_points()
     for path in paths:
-        _load_file(Path(path).resolve())
+        _load_file(Path(path).expanduser().resolve())
 
 
 @cache
@@ -27,6 +27,8 @@ def _load_entry_points() -> None:
 
 @cache
 def _load_file(path: Path) -> None:
+    if not path.exists():
+        raise UserError(f"plug-in {path} does not exist")
     spec = importlib.util.spec_from_file_location(f"oodbench_plugin_{digest(str(path))}", path)
     if spec is None or spec.loader is None or not path.is_file():
         raise UserError(f"plug-in {path} is not a Python file")

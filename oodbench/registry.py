@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from oodbench.errors import UserError, unknown
+from oodbench.errors import Unknown, UserError, unknown
 
 T = TypeVar("T")
 Registered = TypeVar("Registered", bound=type)
@@ -23,8 +23,13 @@ class Registry(Generic[T]):
 
     def __getitem__(self, name: str) -> type[T]:
         if name not in self._classes:
-            raise unknown(self._kind, name, self._classes)
+            raise self.unknown(name)
         return self._classes[name]
+
+    def unknown(self, name: str) -> Unknown:
+        decorator = f"@{self._kind.upper()}S.register"
+        hint = f"A class of your own needs {decorator}, and its file named with --plugin (in Python, plugins=)."
+        return unknown(self._kind, name, self._classes).hinted(hint)
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(self._classes))

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from oodbench.errors import UserError, unknown
+from oodbench.errors import Unknown, UserError, unknown
 
 
 class Settings(BaseModel):
@@ -24,7 +24,16 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(dict(values))
         except ValidationError as error:
-            raise UserError(_first_problem(error, where)) from None
+            raise _as_user_error(error, where) from None
+
+
+def _as_user_error(error: ValidationError, where: str) -> UserError:
+    """An unknown key stays an `Unknown`, so that a caller can say where it belongs."""
+    raised = error.errors()[0].get("ctx", {}).get("error")
+    cause = raised.args[0] if isinstance(raised, ValueError) and raised.args else None
+    problem = cause if isinstance(cause, Unknown) else UserError()
+    problem.args = (_first_problem(error, where),)
+    return problem
 
 
 def _first_problem(error: ValidationError, where: str) -> str:

@@ -41,6 +41,13 @@ def _parser() -> cli.Parser:
     return parser
 
 
+def _refuse_swallowed_file(arguments: argparse.Namespace) -> None:
+    """A flag that takes several values also takes a sweep file that follows it."""
+    values = (str(value) for values in vars(arguments).values() if isinstance(values, list) for value in values)
+    if file := next((value for value in values if value.endswith(".toml")), None):
+        raise UserError(f"{file} was read as a flag's value; put it right after {arguments.command}")
+
+
 def _sweep(arguments: argparse.Namespace) -> Sweep:
     slurm = {name: value for name in _SLURM_FLAGS if (value := getattr(arguments, f"slurm_{name}")) is not None}
     arguments.set.append({"slurm": slurm})
@@ -64,6 +71,7 @@ def _folder(arguments: argparse.Namespace) -> Path:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse(argv)
+    _refuse_swallowed_file(arguments)
 
     def confirm(count: int) -> bool:
         if arguments.dry_run:

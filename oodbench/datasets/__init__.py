@@ -6,7 +6,7 @@ from oodbench.datasets import cdsprites, imagenet, mnist, published
 from oodbench.datasets.base import DATASETS, Contents, Dataset, DatasetRef, Domain
 from oodbench.datasets.folders import ImageFolder, OwnFolder
 from oodbench.datasets.manifest import Manifest
-from oodbench.errors import UserError, unknown
+from oodbench.errors import UserError
 
 __all__ = [
     "DATASETS",
@@ -34,4 +34,4 @@ def open_dataset(ref: DatasetRef) -> Dataset:
             return OwnFolder(located) if place.is_dir() else Manifest(located)
     if len(Path(ref.name).parts) > 1 or Path(ref.name).suffix:
         raise UserError(f"dataset {ref.name} does not exist")
-    raise unknown("dataset", ref.name, DATASETS)
+    raise DATASETS.unknown(ref.name).hinted(f"There is no folder {ref.name} either.")

@@ -85,6 +85,8 @@ class OwnFolder(Dataset):
         while len(folders) == 1:
             root = folders[0]
             folders = [child for child in layouts.subfolders(root) if layouts.has_classes(child)]
+        if not folders and layouts.has_classes(root):
+            raise UserError(f"{root} looks like one domain, as class/image; give a folder that holds two or more")
         if not folders:
             raise UserError(f"{ref.name} should hold two or more domains, as domain/class/image")
         if all(folder.name.lower() in layouts.SPLIT_NAMES for folder in folders):

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from oodbench import layout
-from oodbench.errors import UserError
 from oodbench.files import write_text
+from oodbench.last_launch import read_plan
 
 STAGES = ("prepare", "diffusion", "train", "expansion", "select", "transfer", "dsi")
 """A job depends only on jobs of earlier stages."""
@@ -55,10 +55,5 @@ class Plan:
 
     @classmethod
     def load(cls, root: Path) -> "Plan":
-        if not (root / layout.PLAN).exists():
-            raise UserError(f"no sweep has been launched in {root}")
-        try:
-            saved = from_json((root / layout.PLAN).read_bytes())
-        except ValueError:
-            raise UserError(f"{root / layout.PLAN} is damaged; launching again rewrites it") from None
+        saved = read_plan(root)
         return cls([Job(**job) for job in saved["jobs"]], Runtime(**saved["runtime"]), saved["slurm"])

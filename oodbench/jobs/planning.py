@@ -11,13 +11,19 @@ from oodbench.jobs.dataset_plan import DatasetPlan, Holdout
 from oodbench.jobs.dsi_plan import dsi_jobs
 from oodbench.jobs.graph import STAGES, Job, Plan, Runtime
 from oodbench.jobs.search import HparamSearch
-from oodbench.jobs.sweep_file import Sweep
+from oodbench.jobs.sweep_file import Sweep, spotting_misplaced_keys
+from oodbench.last_launch import recalling_plugins
 from oodbench.plugins import load_plugins
 
 MAX_JOBS = 200_000
 
 
 def plan_sweep(sweep: Sweep, read_data: bool = True) -> Plan:
+    with recalling_plugins(sweep.folder), spotting_misplaced_keys():
+        return _plan(sweep, read_data)
+
+
+def _plan(sweep: Sweep, read_data: bool) -> Plan:
     runtime = runtime_of(sweep)
     datasets = [DatasetPlan(sweep, name, read_data) for name in dict.fromkeys(sweep.datasets)]
     if len({plan.dataset.name for plan in datasets}) < len(datasets):

@@ -1,7 +1,8 @@
 """The sweep file: its keys, their defaults, and reading it."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from oodbench.dsi.settings import Variant
-from oodbench.errors import UserError, unknown
+from oodbench.errors import Unknown, UserError, unknown
 from oodbench.jobs.resources import SlurmSettings
 from oodbench.protocol import Distance, Precision, VariationSamples
 from oodbench.selection import RuleName, RuleSettings
@@ -114,7 +115,16 @@ class Sweep(Search):
 
 def read_sweep(file: str | Path | None = None, **overrides: Any) -> Sweep:
     """A TOML file or the name of a bundled sweep, with any keys overridden."""
-    sweep = Sweep.parse(merged(_read_file(Path(file)) if file else {}, overrides))
+    values = merged(_read_file(Path(file)) if file else {}, overrides)
+    if "datasets" not in values and values.keys() <= Sweep.model_fields.keys():
+        raise UserError(
+            f"{file} needs the key datasets, above its first [table]"
+            if file
+            else "give a sweep file right after the command, or --dataset with a name or your own folder"
+            + " (--data_dir only says where named datasets are)" * ("data_dir" in values)
+        )
+    with spotting_misplaced_keys():
+        sweep = Sweep.parse(values)
     # An overriding value holds for every dataset and algorithm, whatever the file says of single ones.
     pinned = overrides.get("hparams", {})
     for group in ("per_dataset", "per_algorithm"):
@@ -124,6 +134,17 @@ def read_sweep(file: str | Path | None = None, **overrides: Any) -> Sweep:
                 for name in pinned.keys() - also_overriding.get(table, {}).keys():
                     getattr(own, table).pop(name, None)
     return sweep
+
+
+@contextmanager
+def spotting_misplaced_keys() -> Iterator[None]:
+    """TOML puts a key into whichever table was opened last."""
+    try:
+        yield
+    except Unknown as error:
+        if error.kind in ("key", "hyperparameter") and error.name in Sweep.model_fields:
+            error.hinted(f"The sweep's own {error.name} goes above the file's first [table].")
+        raise
 
 
 def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

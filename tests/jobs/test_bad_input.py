@@ -45,7 +45,15 @@ MISTAKES = [
     ({"dsi": {"x": {"denoiser": {"kind": "ddpm"}, "groups": "pooled", "models": {"pooled": "a/b"}}}}, "may have seen"),
     ({"dsi": {"x": {"denoiser": {"kind": "ddpm"}, "groups": [["a", "b"]], "models": {"a+b": "a/b"}}}}, "may have seen"),
     ({"slurm": {"options": {"comment": "a\nrm -r x"}}}, "should be one line"),
-    ({"plugins": ["gone.py"]}, "gone.py is not a Python file"),
+    ({"plugins": ["gone.py"]}, "gone.py does not exist"),
+    ({"algorithms": ["Logit_Norm"]}, "unknown algorithm 'Logit_Norm'; choose from: "),
+    ({"algorithms": ["ERM2"]}, "needs @ALGORITHMS.register, and its file named with --plugin"),
+    ({"datasets": ["my_image"]}, "unknown dataset 'my_image'; choose from: "),
+    ({"datasets": ["Terra"]}, "did you mean 'TerraIncognita'?"),
+    ({"hparams": {"backbone": "qqq"}}, "it is like none of the"),
+    ({"hparams": {"n_trials": 1}}, "n_trials goes above the file's first [table]"),
+    ({"dataset_options": {"steps": 1}}, "steps goes above the file's first [table]"),
+    ({"dsi": {"x": {**EXACT["exact"], "choose": {"workers": 1}}}}, "workers goes above the file's first [table]"),
     ({"command_launcher": "multi_gpu"}, "found no GPU"),
     ({"n_hparams": 10**12}, "over the limit of 200,000"),
 ]
@@ -70,7 +78,10 @@ def test_a_mistake_in_the_file(mistake, message, images, tmp_path, monkeypatch):
         (["launch", "demo", "--n_trails", "1"], "did you mean '--n_trials'?"),
         (["launch", "demo", "--hparams", "{lr: 1}"], "not valid JSON"),
         (["launch", "demo", "--slurm_time", "5"], "needs --command_launcher slurm"),
-        (["launch"], "datasets: this key is required"),
+        (["launch", "--data_dir", "mine"], "or --dataset with a name or your own folder (--data_dir only"),
+        (["launch", "--plugin", "mine.py", "mine.toml"], "mine.toml was read as a flag's value"),
+        (["launch", "--dry_run", "mine.toml"], "the sweep file mine.toml does not exist"),
+        (["launch", "demo", "--image_size", "8"], "unknown flag '--image_size'; choose from: "),
         (["status", "--output_dir", "nowhere"], "no sweep has been launched"),
     ],
 )
@@ -85,3 +96,8 @@ def test_a_flag_overrides_the_file_as_windows_saves_it(tmp_path, capsys):
     (tmp_path / "sweep.toml").write_bytes(b'\xef\xbb\xbfdatasets = ["PACS"]\r\nn_trials = 5\r\nn_hparams = 2\r\n')
     sweep.main(["launch", str(tmp_path / "sweep.toml"), "--n_trials", "1", "--algorithms", "ERM", "IRM", "--dry_run"])
     assert "train 16" in " ".join(capsys.readouterr().out.split())
+
+
+def test_one_domain_is_not_a_dataset(images):
+    with pytest.raises(UserError, match="a looks like one domain"):
+        sweep.main(["launch", "--dataset", str(images / "a"), "--dry_run"])
