@@ -9,12 +9,14 @@ from oodbench import cli
 from oodbench.files import write_text
 from oodbench.reports.report import FORMATS, Report
 
+_FORMAT_BY_SUFFIX = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json", ".html": "html"}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.Parser(prog="python -m oodbench.collect_results", description=__doc__)
     add = parser.add_argument
     add("--input_dir", type=Path, required=True)
-    add("--format", default="text", metavar="|".join(FORMATS))
+    add("--format", metavar="|".join(FORMATS), help="default: by the suffix of --output, else text")
     add("--latex", dest="format", action="store_const", const="latex", help="the same as --format latex")
     add("--selection", nargs="+", metavar="RULE", help="validation, variation, leave_one_out, oracle")
     add("--delta", type=float, help="the variation rule counts features this informative (default: the sweep's)")
@@ -24,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--figures", type=Path, metavar="DIR", help="also save the figures there, as PNG and PDF")
     add("--output", type=Path, metavar="FILE", help="default: standard output, or INPUT_DIR/report.html for html")
     arguments = parser.parse(argv)
+    suffix = arguments.output.suffix.lower() if arguments.output else ""
+    arguments.format = arguments.format or _FORMAT_BY_SUFFIX.get(suffix, "text")
     report = Report(arguments.input_dir, arguments.selection, arguments.delta, arguments.r0, arguments.spread)
     text = report.render(arguments.format, arguments.details)
     if arguments.format == "csv":

@@ -84,7 +84,7 @@ class Collection:
                 f"{root} holds only runs with two held-out domains, which just serve the leave_one_out rule"
             )
         if not groups:
-            raise UserError(notes[0] if notes else f"{root} holds no runs")
+            raise UserError(notes[0] if notes else _no_runs(root))
 
         for entry in expected.entries.values():
             if entry.variant is not None and (group := groups.get(_group_slot(entry.slot, entry.target))):
@@ -97,6 +97,11 @@ class Collection:
                 group.dsi_rules[record.values["variant"]] = tuple(record.values["rules"])
         settings = RuleSettings(**expected.rule_settings)
         return cls(root, [groups[key] for key in sorted(groups)], runs, expected.selection, settings, notes)
+
+
+def _no_runs(root: Path) -> str:
+    sweeps = sorted(str(root / path.relative_to(root).parts[0]) for path in root.glob(f"*/{layout.EXPECTED}"))
+    return f"{root} holds no runs" + f"; give one of the sweeps in it: {', '.join(sweeps)}" * bool(sweeps)
 
 
 def _read_runs(root: Path, superseded: set[str]) -> tuple[list[Run], list[Run], list[str]]:
