@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
@@ -113,6 +114,8 @@ class Algorithm:
     @classmethod
     def check(cls, hparams: Hparams, n_domains: int) -> None:
         """Refuse, at planning time, what could not train."""
+        if mistake := _domainbed_habit(cls):
+            raise UserError(f"{cls.__name__} {mistake}; see docs/extending.md")
         if n_domains < cls.min_domains:
             raise UserError(f"{cls.__name__} compares domains, so it needs {cls.min_domains} or more to train on")
         if hparams["batch_size"] < cls.min_batch_size:
@@ -150,7 +153,7 @@ class Algorithm:
 
     def train_step(self, batch: Batch) -> Logs:
         """Override this instead of `objective` when a step is more than one descent."""
-        loss, logs = self.objective(batch)
+        loss, logs = _checked(self.objective(batch))
         self.descend(loss)
         return logs
 
@@ -239,6 +242,24 @@ class Algorithm:
 
     def attributes(self, kind: type[T]) -> dict[str, T]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
+
+
+def _domainbed_habit(cls: type[Algorithm]) -> str | None:
+    """What a class ported from DomainBed defines that would fail in a job, or be silently ignored."""
+    if cls.update is not Algorithm.update:
+        return "overrides update(); write objective(self, batch) or train_step(self, batch) instead"
+    if "input_shape" in inspect.signature(cls.__init__).parameters:
+        return "has DomainBed's __init__(); create its modules in build(self) instead"
+    if hasattr(cls, "predict") and cls.forward is Algorithm.forward and cls.infer is Algorithm.infer:
+        return "defines predict(), which evaluation never calls; return features and logits from infer(self, x)"
+    return None
+
+
+def _checked(objective: Any) -> Objective:
+    match objective:
+        case (torch.Tensor() as loss, dict() as logs) if all(map(torch.is_tensor, logs.values())):
+            return loss, logs
+    raise UserError('objective() should return the loss and a dict of tensors to log, as in: loss, {"loss": loss}')
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
