@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oodbench import cli
+from oodbench.dsi.choosing import Query, choose
 from oodbench.errors import UserError
 from oodbench.files import write_text
-from oodbench.plugins import load_plugins
 from oodbench.reports.escaping import csv_text
 from oodbench.wording import counted
 
@@ -15,7 +15,7 @@ from oodbench.wording import counted
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.Parser(prog="python -m oodbench.predict", description=__doc__)
     add = parser.add_argument
-    add("--input_dir", required=True, help="a sweep's or a run's folder")
+    add("--input_dir", type=Path, required=True, help="a sweep's or a run's folder")
     add("--images", required=True, help="a picture, or a folder of them")
     add(
         "--output_dir",
@@ -26,19 +26,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--selection", default="validation", help="the rule that picks the model (default: validation)")
     add("--dataset", help="this and the next three are needed where the sweep has several")
     add("--algorithm")
-    add("--test_envs", "--test_env", dest="test_domain", type=cli.domain, help="the domain that the model held out")
-    add("--train_envs", "--train_env", dest="train_domain", type=cli.domain, help="a single-source model's domain")
+    add("--test_domain", "--test_env", "--test_envs", type=cli.domain, help="the domain that the model held out")
+    add("--train_domain", "--train_env", "--train_envs", type=cli.domain, help="a single-source model's domain")
     add("--trial_seed", type=int, default=0)
-    add("--plugin", action="extend", nargs="+", default=[], metavar="FILE.py")
-    options = vars(parser.parse(argv))
-    images, output_dir = options.pop("images"), options.pop("output_dir")
+    add("--plugin", action="extend", nargs="+", default=[], metavar="FILE.py", help="for an algorithm of your own")
+    arguments = parser.parse(argv)
+    output_dir = arguments.output_dir
     if output_dir and output_dir.exists() and any(output_dir.iterdir()):
         raise UserError(f"{output_dir} is not empty; choose a new --output_dir")
-    load_plugins(options.pop("plugin"))
+    choice = choose(arguments.input_dir, Query._make(getattr(arguments, name) for name in Query._fields))
 
     from oodbench.dsi import DSI
 
-    frame = DSI.from_sweep(**options).predict_folder(images, output_dir and output_dir / "transferred")
+    frame = DSI.from_choice(choice, arguments.plugin).predict_folder(
+        arguments.images, output_dir and output_dir / "transferred"
+    )
     text = csv_text(list(frame.columns), frame.round(6).to_dict("records"))
     if output_dir:
         write_text(output_dir / "predictions.csv", text)

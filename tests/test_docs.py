@@ -5,17 +5,19 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 
-from oodbench import sweep
+from oodbench import predict, sweep
 from oodbench.algorithms import ALGORITHMS
 from oodbench.datasets import DATASETS
 from oodbench.jobs import Sweep, read_sweep
 from oodbench.jobs.planning import plan_sweep
 from oodbench.reports import Report
 from tests.algorithms.toy import BUILT_IN
-from tests.helpers import ROOT, TINY, run_command, run_here, tiny_sweep, write_toml
+from tests.helpers import ROOT, TINY, run_command, run_here, write_toml
 
 PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -67,16 +69,15 @@ def test_the_python_examples_run(images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(images, "my_images")
     shutil.copytree(images / "a", "new_pictures")
-    finished = tiny_sweep(
-        "my_images",
-        "results/mine",
-        dsi={"ddpm": {"denoiser": {"kind": "ddpm", "widths": [8], "steps": 2}}},
-        test_envs=["c"],
-    )
-    run_here(finished)
-    monkeypatch.setattr(
-        "oodbench.jobs.read_sweep", lambda **values: read_sweep(**{**TINY, **values, "test_envs": ["c"]})
-    )
+    Path("my_images/c").rename("my_images/sketch")
+    shutil.copy(ROOT / "docs/examples/mine.toml", ".")
+    assert plan_sweep(read_sweep("mine.toml"), read_data=False).jobs
+    denoiser = {"widths": [8], "image_size": 16, "steps": 2}
+    shrunk = partial(read_sweep, **TINY, test_envs=["sketch"], dsi={"ddpm": {"denoiser": denoiser}})
+    run_here(shrunk("mine.toml"))
+    monkeypatch.setattr("oodbench.jobs.read_sweep", shrunk)
+    (commands,) = (block for block in blocks("sh") if "oodbench.predict" in block)
+    assert predict.main(shlex.split(commands.partition("oodbench.predict")[2].replace("\\\n", ""))) == 0
     names = {}
     for block in blocks("python"):
         exec(block, names)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from oodbench.dsi.cascade import Prediction, cascade
+from oodbench.dsi.choosing import Choice, Query, choose
 from oodbench.dsi.settings import Cascade
 
 if TYPE_CHECKING:
@@ -52,14 +53,21 @@ class DSI:
         test_domain: int | str | None = None,
         train_domain: int | str | None = None,
         trial_seed: int = 0,
+        plugins: Sequence[str | Path] = (),
     ) -> "DSI":
         """The model behind one cell of a sweep's table; with `dsi`, also that variant's denoisers and setting."""
-        from oodbench.dsi.selected import Query, load_selected
+        query = Query(dsi, selection, dataset, algorithm, test_domain, train_domain, trial_seed)
+        return cls.from_choice(choose(Path(input_dir), query), plugins)
 
-        query = Query(dataset, algorithm, test_domain, train_domain, trial_seed)
-        classifier, translators, setting = load_selected(Path(input_dir), query, selection, dsi)
+    @classmethod
+    def from_choice(cls, choice: Choice, plugins: Sequence[str | Path] = ()) -> "DSI":
+        from oodbench.dsi.selected import load_selected
+
+        classifier, translators = load_selected(choice, plugins)
         blueprint = classifier.blueprint
-        return cls(classifier, translators, classes=blueprint.classes, image_size=blueprint.image_size, **setting)
+        return cls(
+            classifier, translators, classes=blueprint.classes, image_size=blueprint.image_size, **choice.setting
+        )
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Prediction:

@@ -221,9 +221,9 @@ def test_predict_labels_a_folder_and_saves_its_transfers(images, tmp_path, capsy
     )
     pictures = write_images(tmp_path / "pictures", ["=new"], count=5, seed=3)
     flags = ["--input_dir", str(tmp_path / "sweep"), "--images", str(pictures)]
-    with pytest.raises(UserError, match="give the test_domain: b, c"):
+    with pytest.raises(UserError, match=r"give the test_domain \(b, c\)$"):
         predict.main(flags)
-    predict.main([*flags, "--test_env", "c"])
+    predict.main([*flags, "--test_domain", "c"])
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert rows[0]["path"] == "'=new/cat/000.png"
     assert {row["level"] for row in rows} == {"0"}
