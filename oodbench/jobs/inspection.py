@@ -39,15 +39,18 @@ def describe_states(root: Path, plan: Plan, found: Mapping[str, store.State], le
         if by_state
     ]
     slurm_logs = ledger.logs() if "failed" in found.values() else {}
-    for wanted in ("failed", "diverged"):
+    for wanted in ("running", "failed", "diverged"):
         jobs = [job for job in plan.jobs if found[job.key] == wanted]
         for job in jobs[:_MAX_LISTED]:
             folder = root / job.key
-            has_marker = wanted == "diverged" or (folder / layout.FAILED).exists()
-            log = folder / layout.LOG if has_marker else slurm_logs.get(job.key)
-            lines += [f"{wanted}: {job.stage} {job.label}", f"  {store.failure(folder)}", f"  log: {log}"]
+            has_own_log = wanted != "failed" or (folder / layout.FAILED).exists()
+            log = folder / layout.LOG if has_own_log else slurm_logs.get(job.key)
+            reason = [] if wanted == "running" else [f"  {store.failure(folder)}"]
+            lines += [f"{wanted}: {job.stage} {job.label}", *reason, f"  log: {log}"]
         if len(jobs) > _MAX_LISTED:
             lines.append(f"... and {len(jobs) - _MAX_LISTED} more {wanted}")
+    if resumable := _resumable(root, plan, found):
+        lines.append(f"{counted(resumable, 'pending job')} stopped partway and will resume from saved progress.")
     if "partial" in found.values():
         lines.append("Partial jobs went on without a failed run. Launching again retries it and redoes them.")
     if ledger.relay in ledger.alive:
@@ -61,6 +64,13 @@ def describe_states(root: Path, plan: Plan, found: Mapping[str, store.State], le
             f"SLURM is holding jobs back ({', '.join(sorted(ledger.stuck))}). Cancel, fix it and launch again."
         )
     return "\n".join(lines)
+
+
+def _resumable(root: Path, plan: Plan, found: Mapping[str, store.State]) -> int:
+    # One listing spares a look into the folder of every job that never started.
+    present = set(os.listdir(root))
+    started = (job.key for job in plan.jobs if job.key.partition("/")[0] in present)
+    return sum(found[key] == "pending" and os.path.exists(os.path.join(root, key, layout.SNAPSHOT)) for key in started)
 
 
 def cancel(root: Path) -> str:

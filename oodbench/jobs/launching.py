@@ -1,6 +1,7 @@
 """Launching a sweep: plan it, record what is expected, and hand what is missing to a launcher."""
 
 import logging
+import shlex
 from collections import Counter
 
 from oodbench.errors import UserError
@@ -54,6 +55,7 @@ def launch(sweep: Sweep) -> bool:
             run_locally(root, plan, found, environments)
         found = store.states(root, plan, ledger.scheduled())
     log.info("%s", describe_states(root, plan, found, ledger))
+    log.info("For the tables: python -m oodbench.collect_results --input_dir %s", shlex.quote(str(root)))
     return on_slurm or all(state in ("done", "diverged") for state in found.values())
 
 

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from pydantic_core import to_json
@@ -30,6 +30,7 @@ _MEMORY_PER_SMALL_WORKER = 2 * 2**30
 _SMALL_IMAGE = 64
 _SECONDS_TO_SAVE = 30
 _LIGHT_JOB_WEIGHT = 0.02
+_SECONDS_BETWEEN_LINES = 60.0
 
 
 def worker_environments(sweep: Sweep, plan: Plan) -> list[dict[str, str]]:
@@ -136,6 +137,7 @@ def run_locally(root: Path, plan: Plan, found: Mapping[str, store.State], enviro
     settled_weight = 0.0
     bar_format = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, about {remaining} left"
     bar = tqdm(total=sum(map(_weight, jobs)) * (1 + 1e-9), bar_format=bar_format, smoothing=0, disable=None)
+    next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
     try:
         while len(settled) < len(jobs):
             idle = [worker for worker in workers if worker.job is None]
@@ -143,7 +145,13 @@ def run_locally(root: Path, plan: Plan, found: Mapping[str, store.State], enviro
                 if not idle:
                     workers.append(_Worker(free.pop(), replies))
                 (idle.pop() if idle else workers[-1]).start(job, root, plan)
-            worker, reply = replies.get()
+            if time.monotonic() >= next_line:
+                next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+                _show_running(bar, f"[{len(settled)}/{len(jobs)}]", workers)
+            try:
+                worker, reply = replies.get(timeout=max(0, next_line - time.monotonic()))
+            except Empty:
+                continue
             if reply is None:
                 reply = {"error": worker.cause_of_death()}
                 worker.close()
@@ -158,7 +166,7 @@ def run_locally(root: Path, plan: Plan, found: Mapping[str, store.State], enviro
                 newly = frontier.settle(job, failed=bool(reply["error"]))
                 settled += newly
                 settled_weight += sum(map(_weight, newly))
-                _announce(bar, f"[{len(settled)}/{len(jobs)}] {job.stage} {job.label}", reply["error"], root / job.key)
+                _announce(bar, f"[{len(settled)}/{len(jobs)}]", job, reply["error"], root)
             bar.set_description_str(f"{len(settled)}/{len(jobs)} jobs", refresh=False)
             bar.update(settled_weight + sum(w.progress * _weight(w.job) for w in workers if w.job) - bar.n)
     finally:
@@ -170,11 +178,18 @@ def _weight(job: Job) -> float:
     return 1 if job.stage in GPU_STAGES else _LIGHT_JOB_WEIGHT
 
 
-def _announce(bar: tqdm, description: str, error: str | None, folder: Path) -> None:
+def _announce(bar: tqdm, tally: str, job: Job, error: str | None, root: Path) -> None:
     if error:
-        bar.write(f"{description} failed: {error} (see {folder / layout.LOG})", sys.stderr)
+        bar.write(f"{tally} {job.stage} {job.label} failed: {error} (see {root / job.key / layout.LOG})", sys.stderr)
     elif bar.disable:
-        print(description, file=sys.stderr)
+        print(f"{tally} finished {job.stage} {job.label}", file=sys.stderr)
+
+
+def _show_running(bar: tqdm, tally: str, workers: list[_Worker]) -> None:
+    """Stands in for the bar where the output is not a terminal."""
+    if bar.disable:
+        running = (f"{w.job.stage} {w.job.label} ({w.progress:.0%})" for w in workers if w.job)
+        print(f"{tally} running {'; '.join(running)}", file=sys.stderr)
 
 
 def _stop(workers: list[_Worker]) -> None:

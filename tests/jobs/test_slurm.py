@@ -110,7 +110,7 @@ def test_cancelling_leaves_nothing_running_and_deleting_spares_what_runs(images,
     assert "running" in summary(tmp_path / "out")
     assert "Cancelled" in run_command("sweep", "cancel", file).stdout
     assert not queue()
-    assert summary(tmp_path / "out") == "prepare 1 done train 6 pending"
+    assert summary(tmp_path / "out").startswith("prepare 1 done train 6 pending")
     assert any(tmp_path.glob("out/*/snapshot.safetensors"))
 
 
