@@ -14,6 +14,7 @@ from oodbench.protocol import Protocol
 from oodbench.records import Damaged, Run, Slot, check_version, parse_protocol, read_run
 from oodbench.selection import Candidate, RuleSettings, candidates, select
 from oodbench.selection.rules import select_dsi_setting
+from oodbench.wording import counted
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Collection:
                 f"{root} holds only runs with two held-out domains, which just serve the leave_one_out rule"
             )
         if not groups:
-            raise UserError(notes[0] if notes else f"{root} holds no runs")
+            raise UserError(notes[0] if notes else _no_runs(root))
 
         for entry in expected.entries.values():
             if entry.variant is not None and (group := groups.get(_group_slot(entry.slot, entry.target))):
@@ -96,6 +97,11 @@ class Collection:
                 group.dsi_rules[record.values["variant"]] = tuple(record.values["rules"])
         settings = RuleSettings(**expected.rule_settings)
         return cls(root, [groups[key] for key in sorted(groups)], runs, expected.selection, settings, notes)
+
+
+def _no_runs(root: Path) -> str:
+    sweeps = sorted(str(root / path.relative_to(root).parts[0]) for path in root.glob(f"*/{layout.EXPECTED}"))
+    return f"{root} holds no runs" + f"; give one of the sweeps in it: {', '.join(sweeps)}" * bool(sweeps)
 
 
 def _read_runs(root: Path, superseded: set[str]) -> tuple[list[Run], list[Run], list[str]]:
@@ -124,20 +130,28 @@ def _read_runs(root: Path, superseded: set[str]) -> tuple[list[Run], list[Run], 
         else:
             unfinished.append(run)
     if replaced:
-        notes.append(f"Left out {replaced} runs that a later launch replaced with other hyperparameters or code.")
+        notes.append(_replaced_note(replaced, "run", "hyperparameters or code"))
     return list(finished.values()), unfinished, notes
 
 
 def _read_dsi(root: Path, superseded: set[str], notes: list[str]) -> list[DSIRecord]:
-    records = []
+    records, replaced = [], 0
     for path in sorted(root.glob(f"dsi/*/{layout.DSI_RESULTS}")):
-        if layout.job_key("dsi", path.parent.name) not in superseded:
-            try:
-                records.append(DSIRecord(path.parent, from_json(path.read_bytes())))
-                check_version(records[-1].values, path)
-            except ValueError:
-                notes.append(f"Left out: {path} is damaged")
+        if layout.job_key("dsi", path.parent.name) in superseded:
+            replaced += 1
+            continue
+        try:
+            records.append(DSIRecord(path.parent, from_json(path.read_bytes())))
+            check_version(records[-1].values, path)
+        except ValueError:
+            notes.append(f"Left out: {path} is damaged")
+    if replaced:
+        notes.append(_replaced_note(replaced, "DSI result", "settings or candidate runs"))
     return records
+
+
+def _replaced_note(count: int, noun: str, changed: str) -> str:
+    return f"Left out {counted(count, noun)} that a later launch replaced with other {changed}."
 
 
 def _group_slot(slot: Slot, target: int | None) -> Slot:

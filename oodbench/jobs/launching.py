@@ -1,6 +1,8 @@
 """Launching a sweep: plan it, record what is expected, and hand what is missing to a launcher."""
 
 import logging
+import shlex
+from collections import Counter
 
 from oodbench.errors import UserError
 from oodbench.expected import Entry, Expected, slot_of
@@ -11,6 +13,7 @@ from oodbench.jobs.local import run_locally, worker_environments
 from oodbench.jobs.planning import plan_sweep
 from oodbench.jobs.slurm_queue import Ledger, site_settings
 from oodbench.jobs.sweep_file import Sweep
+from oodbench.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ def launch(sweep: Sweep) -> bool:
             run_locally(root, plan, found, environments)
         found = store.states(root, plan, ledger.scheduled())
     log.info("%s", describe_states(root, plan, found, ledger))
+    log.info("For the tables: python -m oodbench.collect_results --input_dir %s", shlex.quote(str(root)))
     return on_slurm or all(state in ("done", "diverged") for state in found.values())
 
 
@@ -72,5 +76,17 @@ def expected_of(sweep: Sweep, plan: Plan) -> Expected:
         else:
             entry = entry._replace(variant=spec["name"], target=spec["target"], rules=tuple(spec["rules"]))
         expected.entries[job.key] = entry
-    expected.inherit(Expected.load(sweep.folder), sweep.folder)
+    if replaced := expected.inherit(Expected.load(sweep.folder), sweep.folder):
+        log.warning("%s", _describe_replaced(replaced))
     return expected
+
+
+def _describe_replaced(entries: list[Entry]) -> str:
+    runs = Counter(entry.slot.algorithm for entry in entries if entry.variant is None)
+    results = Counter(entry.variant for entry in entries if entry.variant is not None)
+    parts = [f"{counted(count, 'finished run')} of {name}" for name, count in sorted(runs.items())]
+    parts += [f"{counted(count, 'DSI result')} of {name}" for name, count in sorted(results.items())]
+    return (
+        f"This launch has other settings or code, so the tables lose {', '.join(parts)}."
+        " Nothing is deleted: launching the old settings and code again restores them."
+    )

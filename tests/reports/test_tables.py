@@ -190,18 +190,27 @@ def test_pooled_selection_regret_rank_correlation_and_winners(tmp_path):
     assert rows(detail(tmp_path, "winners"))["IRM"] == ["a", "0", "run001", "1", "lr 0", "50.0"]
 
 
-def test_the_published_figure_stands_beside_ours_only_where_the_protocol_matches(tmp_path):
-    pacs = {
-        "dataset": "PACS",
-        "domains": list("ACPS"),
-        "network": {"backbone": "resnet50.tv_in1k", "freeze_bn": True},
-        "steps": 5001,
-    }
-    for name, changes, expected in [("same", {}, True), ("partial", {"differences": ["few"]}, False)]:
-        (tmp_path / name).mkdir()
-        path = write_run(tmp_path / name, [0.9], [0.8], target=1, **pacs, **changes) / layout.RESULTS
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"step": 5000}))
-        assert ("80.0 / 80.8" in Report(tmp_path / name).render(with_details=True)) == expected
+PACS = {"dataset": "PACS", "domains": list("ACPS"), "network": {"backbone": "resnet50.tv_in1k", "freeze_bn": True}}
+DIGITS = {"dataset": "ColoredMNIST", "network": {"backbone": "mnist_cnn"}, "image_size": 28}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "published"),
+    [
+        (PACS, ["80.8"]),
+        (PACS | {"differences": ["few"]}, []),
+        (PACS | {"network": DIGITS["network"]}, []),
+        (PACS | {"network": {"backbone": "cnn7"}, "image_size": 64}, []),
+        (DIGITS, ["72.9"]),
+        (DIGITS | {"image_size": 14}, []),
+        (DIGITS | {"network": {"backbone": "mnist_cnn", "data_augmentation": True}}, []),
+        (DIGITS | {"network": PACS["network"], "image_size": 224}, []),
+    ],
+)
+def test_the_published_figure_stands_beside_ours_only_where_the_protocol_matches(protocol, published, tmp_path):
+    path = write_run(tmp_path, [0.9], [0.8], target=1, steps=5001, **protocol) / layout.RESULTS
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"step": 5000}))
+    assert re.findall(r"80\.0 / (\S+)", Report(tmp_path, ["validation"]).render(with_details=True))[:1] == published
 
 
 def test_the_envelope_is_the_least_rising_bound():
@@ -216,3 +225,19 @@ def test_an_empty_folder_and_a_newer_format_are_refused(tmp_path):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(UserError, match="upgrade oodbench"):
         Report(tmp_path)
+
+
+def test_the_caption_counts_the_trials_that_the_cells_have(tmp_path):
+    write_run(tmp_path, [0.9], [0.5])
+    write_run(tmp_path, [0.9], [0.5], trial=1, target=1)
+    assert "one trial. Trained by oodbench with cnn7 for 1 step." in only_table(tmp_path).caption
+    write_run(tmp_path, [0.9], [0.5], trial=1)
+    assert "mean of up to 2 trials" in only_table(tmp_path).caption
+    write_run(tmp_path, [0.9], [0.5], target=1)
+    assert "mean of 2 trials" in only_table(tmp_path).caption
+
+
+def test_the_caption_names_each_denoiser_once(tmp_path):
+    for trial, variant in enumerate(["ddpm", "wide"]):
+        write_dsi(write_run(tmp_path, [0.9], [0.5], trial=trial), 0.6, variant)
+    assert "DSI (the ddpm denoiser; wide: the ddpm denoiser)" in only_table(tmp_path).caption
