@@ -8,7 +8,6 @@ import json
 import os
 import sys
 import tempfile
-import timeit
 from itertools import dropwhile
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +19,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import get_model_weights
 
-from benchmarks.timing import Failed, Timing, module, print_header, print_row, timed
+from benchmarks.timing import Failed, Timing, call_seconds, module, print_header, print_row, timed
 from oodbench import layout
 from oodbench.hardware import choose_hardware
 
@@ -168,8 +167,7 @@ def _limit(precision: str) -> float:
     matrix = torch.randn(size, size, dtype=dtype, device=hardware.device)
     pixels = matrix.view(-1, 16, 16, size).permute(0, 3, 1, 2)
     products = [lambda: F.linear(matrix, matrix), lambda: F.conv2d(pixels, matrix[:, :, None, None])]
-    times = [timeit.repeat(lambda p=p: (p(), hardware.synchronize()), number=1, repeat=4) for p in products]  # type: ignore[misc]
-    return 2 * size**3 / min(map(min, times))
+    return 2 * size**3 / min(call_seconds(product, 4) for product in products)
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Training and evaluating other timm backbones, against a plain fp32 loop around the same network."""
 
 import argparse
-import timeit
 from collections.abc import Callable
 
 import numpy as np
@@ -9,10 +8,9 @@ import timm
 import torch
 import torch.nn.functional as F
 
-from benchmarks.timing import print_header, print_row
+from benchmarks.timing import call_seconds, print_header, print_row
 from oodbench.algorithms import Batch
 from oodbench.datasets.base import PHOTO_HPARAMS
-from oodbench.hardware import Hardware
 from oodbench.networks.featurizer import batch_norms
 from oodbench.training.models import Blueprint
 from oodbench.training.runner import Runner
@@ -51,12 +49,7 @@ def our_loops(name: str, batch: Batch) -> Loops:
 
 def rates(loops: Loops, batch: Batch) -> list[float]:
     """Images a second, in the best call. A GPU's fourth is the first that is only replayed."""
-    hardware, calls = Hardware(batch.x.device, False), 8 if batch.x.is_cuda else 2
-
-    def seconds(loop: Callable[[], object]) -> float:
-        return min(timeit.repeat(lambda: (loop(), hardware.synchronize()), number=1, repeat=calls))
-
-    return [len(batch.x) / seconds(loop) for loop in loops]
+    return [len(batch.x) / call_seconds(loop, 8 if batch.x.is_cuda else 2) for loop in loops]
 
 
 def main() -> None:

@@ -2,8 +2,6 @@
 
 import argparse
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,18 +9,16 @@ import torch
 from diffusers import AutoencoderKL, DDPMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel, UNet2DModel
 from torch import Tensor
 
-from benchmarks.timing import print_header, print_row
+from benchmarks.timing import call_seconds, print_header, print_row
 from oodbench.diffusion.ddpm import new_ddpm
-from oodbench.diffusion.denoiser import TrainableDenoiser, for_inference
+from oodbench.diffusion.denoiser import for_inference
 from oodbench.diffusion.fitting import Fitter
+from oodbench.diffusion.loading import new_denoiser
 from oodbench.diffusion.sampling import Translator, as_pixels
 from oodbench.diffusion.settings import DDPMSettings, FitSettings, StableDiffusionSettings
-from oodbench.diffusion.stable_diffusion import new_stable_diffusion
 from oodbench.dsi.logit_blocks import BLOCK_SIZE
 from oodbench.hardware import Hardware, choose_hardware
 from oodbench.snapshots import Snapshots
-
-_WARM_UP_STEPS = 1
 
 
 class Case(NamedTuple):
@@ -38,7 +34,11 @@ class Case(NamedTuple):
 
 def cases(on_gpu: bool, stable_diffusion: str | None) -> list[Case]:
     # A preset, the side, the fit's batch and steps, and the transfers' batch and count.
-    sizes = [("small", 32, 32, 20, 64, 256), ("small", 64, 16, 10, 16, 64), ("paper", 32, 16, 5, 32, 32)]
+    sizes: list[tuple[Any, ...]] = [
+        ("small", 32, 32, 20, 64, 256),
+        ("small", 64, 16, 10, 16, 64),
+        ("paper", 32, 16, 5, 32, 32),
+    ]
     if on_gpu:
         sizes = [("small", 32, 32, 200, 256, 4096), ("small", 64, 32, 200, 256, 2048), ("paper", 64, 32, 60, 256, 512)]
     found = [
@@ -101,11 +101,7 @@ class Plain:
 class Ours:
     def __init__(self, case: Case, _device: torch.device) -> None:
         self.settings, self.hardware = case.settings, choose_hardware()
-        self.denoiser: TrainableDenoiser = (
-            new_ddpm(case.settings, 3, 0, self.hardware)
-            if case.settings.kind == "ddpm"
-            else new_stable_diffusion(case.settings, self.hardware)
-        )
+        self.denoiser = new_denoiser(case.settings, 3, 0, self.hardware)
 
     def fit(self, images: Tensor, steps: int) -> None:
         settings: FitSettings = self.settings.model_copy(update={"steps": steps})
@@ -125,17 +121,11 @@ def rates(kind: type[Plain | Ours], case: Case, device: torch.device) -> tuple[f
     """Images a second in a whole fit, and in transfers, each after a short one that loads the kernels."""
     loops, steps = kind(case, device), case.settings.steps
     batch, images = case.images(case.settings.batch_size, device), case.images(case.n_transfers, device)
-
-    def seconds(warm_up: Callable[[], None], work: Callable[[], None]) -> float:
-        for call in (warm_up, work):
-            started = time.perf_counter()
-            call()
-            Hardware(device, False).synchronize()
-        return time.perf_counter() - started
-
-    fitting = seconds(lambda: loops.fit(batch, _WARM_UP_STEPS), lambda: loops.fit(batch, steps))
     size = case.transfer_batch
-    transferring = seconds(lambda: loops.transfer(images[:size], size), lambda: loops.transfer(images, size))
+    call_seconds(lambda: loops.fit(batch, 1))
+    fitting = call_seconds(lambda: loops.fit(batch, steps))
+    call_seconds(lambda: loops.transfer(images[:size], size))
+    transferring = call_seconds(lambda: loops.transfer(images, size))
     return steps * len(batch) / fitting, len(images) / transferring
 
 

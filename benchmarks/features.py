@@ -8,7 +8,6 @@ import io
 import logging
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from itertools import product
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from benchmarks.timing import module, print_header, print_row, timed
+from benchmarks.timing import call_seconds, module, print_header, print_row, timed
 from oodbench.dsi import DSI
 from oodbench.jobs import launch, read_sweep
 from oodbench.reports import Report
@@ -111,11 +110,8 @@ def main() -> None:
     for shape in INPUTS.values():
         with tempfile.TemporaryDirectory() as scratch:
             for name, command, call in features(Path(scratch), shape):
-                by_command, started = timed(command).seconds, time.perf_counter()
-                if call:
-                    call()
-                by_call = f"{time.perf_counter() - started:.2f} s" if call else ""
-                rows.setdefault(name, []).extend([f"{by_command:.2f} s", by_call])
+                cells = [f"{timed(command).seconds:.2f} s", f"{call_seconds(call):.2f} s" if call else ""]
+                rows.setdefault(name, []).extend(cells)
     print_header("Work", *(f"{size.title()}, {way}" for size in INPUTS for way in ("command", "Python")))
     for name, cells in rows.items():
         print_row(name, *cells)

@@ -8,7 +8,6 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -55,8 +54,13 @@ def one_trial(input_dir: Path, trial_seed: int, n_images: int) -> dict[str, list
     assert isinstance(translator, Translator)
 
     calls: Counter[str] = Counter()
-    unet: Any = vars(translator.denoiser)["unet"]
-    unet.register_forward_pre_hook(lambda _, inputs: calls.update(images=len(inputs[0])))
+    predict = translator.denoiser.predict
+
+    def counted(noisy: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
+        calls.update(images=len(noisy))
+        return predict(noisy, timesteps)
+
+    translator.denoiser.predict = counted  # type: ignore[method-assign]
 
     def calls_per_image() -> float:
         return calls.pop("images", 0) / len(images)

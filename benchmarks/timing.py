@@ -1,15 +1,17 @@
-"""Timing a whole process, with the peak memory of it and all of its children."""
+"""Timing a call, or a whole process with its peak memory and GPU load."""
 
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+import timeit
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import psutil
 
+from oodbench.deferred import torch
 from oodbench.machine import visible_gpus
 
 _SHORTEST_PAUSE = 0.5
@@ -78,6 +80,17 @@ def _memory(pid: int) -> int:
             with suppress(psutil.Error):
                 total += process.memory_full_info().pss
     return total
+
+
+def call_seconds(work: Callable[[], object], calls: int = 1) -> float:
+    """The quickest of some calls in this process, with what they leave queued on a GPU."""
+
+    def finished() -> None:
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+    return min(timeit.repeat(finished, "gc.enable()", number=1, repeat=calls))
 
 
 def print_row(*cells: object) -> None:

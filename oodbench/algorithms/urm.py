@@ -55,9 +55,8 @@ class URM(Algorithm):
 
         noise = torch.empty_like(features).uniform_(_LOWEST_FEATURE[self.hparams["urm_generator_output"]], 1)
         smoothing = self.hparams["urm_discriminator_label_smoothing"]
-        discriminator_loss = self._judged(noise, True, smoothing) + weight * self._judged(
-            features.detach(), False, smoothing
-        )
+        on_noise = self._judged(noise, as_noise=True, smoothing=smoothing)
+        discriminator_loss = on_noise + weight * self._judged(features.detach(), as_noise=False, smoothing=smoothing)
         self.descend(discriminator_loss, self.discriminator_optimizer)
         return {"loss": loss, "disc_loss": discriminator_loss}
 

@@ -24,10 +24,9 @@ class ExactDenoiser(Denoiser):
         self._alphas_cumprod = scheduler.alphas_cumprod.to(hardware.device)
         self._points = points.to(hardware.device).flatten(1)
         # Distances come from expanding a square, which keeps its digits only near the origin.
-        self._centre = torch.zeros(self._points.shape[1], device=hardware.device)
-        self._centre = torch.stack([chunk.sum(dim=0) for _, chunk in self._chunks(self._points)]).sum(dim=0) / len(
-            points
-        )
+        self._centre = torch.zeros(self._points.shape[1], device=hardware.device)  # `_chunks` subtracts it.
+        sums = [chunk.sum(dim=0) for _, chunk in self._chunks(self._points)]
+        self._centre = torch.stack(sums).sum(dim=0) / len(points)
         self._half_norms = torch.cat([chunk.square_().sum(dim=1) for _, chunk in self._chunks(self._points)]) / 2
 
     @property

@@ -13,6 +13,7 @@ from torch import Tensor
 from oodbench import layout, progress
 from oodbench.datasets.trial import TrialData
 from oodbench.diffusion.denoiser import PixelSource, TrainableDenoiser
+from oodbench.diffusion.loading import new_denoiser
 from oodbench.diffusion.settings import DenoiserSettings, FitSettings
 from oodbench.errors import UserError
 from oodbench.files import whole, write_json
@@ -37,21 +38,13 @@ class FitSpec(Settings):
 def fit(spec: FitSpec, data: TrialData, folder: Path, snapshots: Snapshots) -> None:
     settings, dataset, hardware = spec.denoiser, data.dataset, choose_hardware(spec.precision)
     seed_everything(spec.seed, "initialisation")
-    denoiser: TrainableDenoiser
     if settings.kind == "exact":
         from oodbench.diffusion.exact import save_exact
 
         pixels, count = _training_images(data, spec.envs, settings.image_size or dataset.image_size)
         save_exact(pixels(np.arange(count)), folder / layout.MODEL)
         return
-    if settings.kind == "ddpm":
-        from oodbench.diffusion.ddpm import new_ddpm
-
-        denoiser = new_ddpm(settings, dataset.channels, dataset.image_size, hardware)
-    else:
-        from oodbench.diffusion.stable_diffusion import new_stable_diffusion
-
-        denoiser = new_stable_diffusion(settings, hardware)
+    denoiser = new_denoiser(settings, dataset.channels, dataset.image_size, hardware)
     pixels, count = _training_images(data, spec.envs, denoiser.image_size)
     fitter = Fitter(denoiser, settings, denoiser.clean_samples(pixels, count, folder), count)
     fitter.run(spec.seed, snapshots)

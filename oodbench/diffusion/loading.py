@@ -1,11 +1,23 @@
-"""Fitted denoisers from their folders."""
+"""Denoisers of each kind: new ones to fit, and fitted ones from their folders."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
-from oodbench.diffusion.denoiser import Denoiser, for_inference
-from oodbench.diffusion.settings import DenoiserSettings
+from oodbench.diffusion.denoiser import Denoiser, TrainableDenoiser, for_inference
+from oodbench.diffusion.settings import DDPMSettings, DenoiserSettings, StableDiffusionSettings
 from oodbench.hardware import Hardware
+
+
+def new_denoiser(
+    settings: DDPMSettings | StableDiffusionSettings, channels: int, image_size: int, hardware: Hardware
+) -> TrainableDenoiser:
+    if settings.kind == "stable_diffusion":
+        from oodbench.diffusion.stable_diffusion import new_stable_diffusion
+
+        return new_stable_diffusion(settings, hardware)
+    from oodbench.diffusion.ddpm import new_ddpm
+
+    return new_ddpm(settings, channels, image_size, hardware)
 
 
 def load_denoisers(settings: DenoiserSettings, models: Mapping[str, str], hardware: Hardware) -> dict[str, Denoiser]:

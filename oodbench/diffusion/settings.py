@@ -15,6 +15,7 @@ class Sampler(Settings):
     """For `dpm`, the denoiser calls of one transfer. For `ddim`, the grid over the whole schedule."""
 
     def calls(self, start_time: float) -> int:
+        """`dpm` makes fewer where the start time leaves fewer noise levels than steps."""
         return self.steps if self.solver == "dpm" else max(1, int(self.steps * start_time + 1e-9))
 
 

@@ -87,6 +87,7 @@ def _header(run_id: str, spec: TrainSpec, blueprint: Blueprint, algorithm: Algor
             "initial_weights": algorithm.featurizer.weights_identity(),
             "precision": hardware.precision,
             "device": torch.cuda.get_device_name() if hardware.device.type == "cuda" else "cpu",
+            "compiled": algorithm.featurizer.compiled,
             "threads": torch.get_num_threads(),
             "versions": {"oodbench": oodbench.__version__, "python": platform.python_version(), **packages},
         },

@@ -8,8 +8,16 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKL, UNet2DModel
 from torch import nn
 
+from oodbench.diffusion.ddpm import new_ddpm
+from oodbench.diffusion.denoiser import for_inference
+from oodbench.diffusion.fitting import Fitter
 from oodbench.diffusion.group_norm import normalised_silu
+from oodbench.diffusion.sampling import Translator
+from oodbench.diffusion.settings import DDPMSettings
 from oodbench.diffusion.streamlining import streamline
+from oodbench.hardware import choose_hardware
+from oodbench.snapshots import Snapshots
+from tests.helpers import needs_gpu
 
 BLOCKS = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
 SIZES = {"block_out_channels": [8, 16], "layers_per_block": 1, "norm_num_groups": 4}
@@ -57,3 +65,19 @@ def test_group_norm_in_bf16_errs_little_more_than_rounding_its_input_does(offset
     assert rounded[0].dtype == torch.bfloat16 and rounded[0].stride() == maps.stride()
     for ours, theirs in zip(rounded, exact, strict=True):
         assert (ours - theirs).norm() < 2**-8 * (2 + offset) * theirs.norm()
+
+
+@needs_gpu
+def test_replayed_fits_and_transfers_equal_plain_ones(tmp_path, monkeypatch):
+    settings = DDPMSettings(kind="ddpm", widths=[8, 16], attention=[8], steps=8, batch_size=4, accumulation=2, lr=1e-2)
+    images, results = torch.rand(11, 3, 16, 16, device="cuda"), []
+    for graphs in "01":
+        monkeypatch.setenv("OODBENCH_CUDA_GRAPHS", graphs)
+        torch.manual_seed(0)
+        denoiser = new_ddpm(settings, 3, 16, choose_hardware())
+        fitter = Fitter(denoiser, settings, images.__getitem__, len(images))
+        fitter.run(0, Snapshots(tmp_path, 1e9))
+        for_inference(denoiser.unet, denoiser.hardware)
+        results.append((fitter.losses, Translator(denoiser, batch_size=8).transfer(images, 0.4)))
+        assert bool(fitter._replays._recordings) == bool(denoiser._replays._recordings) == (graphs == "1")
+    torch.testing.assert_close(*results)

@@ -11,8 +11,11 @@ from oodbench.records import read_run
 from oodbench.reports import Report
 from oodbench.selection import RuleSettings, candidates, select
 from oodbench.training.batches import TrainingBatches, as_floats
+from oodbench.training.evaluation import score
 from oodbench.training.models import Classifier
+from oodbench.training.runner import Runner
 from oodbench.training.swad import Swad
+from tests.algorithms.toy import build, toy_hparams
 from tests.helpers import SHARED_DATA, TINY, dataset, needs_shared_data, records, run_here, tiny_sweep, write_images
 
 
@@ -65,6 +68,14 @@ def test_just_the_selectable_checkpoints_are_kept_and_they_score_as_recorded(ima
             np.mean(logits.argmax(dim=1).cpu().numpy() == data.labels(2)[inside])
             == run.checkpoints[step]["env2_in_acc"]
         )
+
+
+def test_a_prediction_that_is_not_a_number_is_wrong(images):
+    data = TrialData(folder := dataset(images, image_size=16), folder.load(0), 0, 0.2)
+    runner, first_class = Runner(build("ERM", toy_hparams("ERM"))), np.flatnonzero(data.labels(0) == 0)
+    for bias, accuracy in [(1e6, 1), (np.nan, 0)]:
+        runner.algorithm.classifier.bias.data[0] = bias
+        assert score(runner, data, 0, first_class).accuracy == accuracy
 
 
 def test_training_splits_are_scored_only_when_asked(images, tmp_path):

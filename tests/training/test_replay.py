@@ -117,3 +117,15 @@ def test_work_that_reads_the_gpu_is_never_replayed():
 
     results = [replays.run("key", squared, {"x": torch.tensor(x, device="cuda")})["y"].item() for x in range(6)]
     assert results == [0, 1, 4, 9, 16, 25]
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["ERM", "ANDMask", "DANN", "IGA", "MIRO"])
+def test_a_compiled_backbone_takes_the_same_steps(name, exact_kernels, monkeypatch):
+    values = switching_midway(name) | {"freeze_bn": True}
+    plain = build(name, values)
+    monkeypatch.setenv("OODBENCH_COMPILE", "1")
+    runner = Runner(build(name, values))
+    logs = [take_steps(step, "cuda", count=8) for step in (runner.step, plain.update)]
+    assert runner.algorithm.featurizer.compiled == (name not in ("IGA", "MIRO"))
+    torch.testing.assert_close(*logs, atol=1e-3, rtol=1e-3)
