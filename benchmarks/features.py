@@ -69,7 +69,8 @@ def features(root: Path, shape: Input) -> Iterator[tuple[str, list[str], Callabl
     file.write_text(_SWEEP.format(images=images, input=shape))
     results, sweep_flags = root / "results", [file, "--output_dir", root / "results", "--cache_dir", root / "cache"]
     sweep = read_sweep(file, output_dir=str(root / "results_by_call"), cache_dir=str(root / "cache_by_call"))
-    yield "Dry run", module("oodbench.sweep", "launch", *sweep_flags, "--dry_run"), None
+    for name in ("Dry run, with a new backbone", "Dry run, again"):
+        yield name, module("oodbench.sweep", "launch", *sweep_flags, "--dry_run"), None
     for name in ("Launch, with an empty cache", "Launch, with nothing to do"):
         yield name, module("oodbench.sweep", "launch", *sweep_flags), lambda: launch(sweep)
     yield "Status", module("oodbench.sweep", "status", *sweep_flags), None

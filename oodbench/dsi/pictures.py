@@ -45,13 +45,17 @@ def predict_pictures(
             batch = paths[start : start + EVALUATION_BATCH]
             pixels = torch.from_numpy(np.stack(list(pool.map(read, batch))))
             prediction = predict(as_floats(pixels, torch.device("cpu")))
+            saves = []
             for row, path in enumerate(batch):
                 name = path.relative_to(folder).as_posix()
                 label, level = int(prediction.labels[row]), int(prediction.levels[row])
                 rows.append((name, classes[label] if classes else label, float(prediction.confidences[row]), level))
                 if transfers_dir and level:
                     for source, transferred in prediction.transferred.items():
-                        _save_png(transfers_dir / safe_name(source) / f"{name}.png", transferred[row])
+                        destination = transfers_dir / safe_name(source) / f"{name}.png"
+                        saves.append(pool.submit(_save_png, destination, transferred[row]))
+            for save in saves:
+                save.result()
     return pd.DataFrame(rows, columns=["path", "label", "confidence", "level"])
 
 
@@ -69,4 +73,4 @@ def _pictures_in(images: Path) -> list[Path]:
 
 def _save_png(path: Path, image: torch.Tensor) -> None:
     with whole(path) as scratch:
-        Image.fromarray(as_pixels(image).permute(1, 2, 0).numpy()).save(scratch, "PNG")
+        Image.fromarray(as_pixels(image).permute(1, 2, 0).numpy()).save(scratch, "PNG", compress_level=1)

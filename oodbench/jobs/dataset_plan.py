@@ -160,7 +160,7 @@ class DatasetPlan:
         network = {name: hparams[name] for name in NETWORK_HPARAMS}
         key = tuple(network.values())
         if key not in self._protocols:
-            check_backbone(network["backbone"], network["pretrained"])
+            check_backbone(network["backbone"], network["pretrained"], Path(self.dataset.ref.cache_dir))
             if (folder := network["backbone"].removeprefix("local-dir:")) != network["backbone"]:
                 if not Path(folder).is_dir():
                     raise UserError(f"the backbone's folder {folder} does not exist")

@@ -1,8 +1,11 @@
 """Featurizers and heads. This file imports no torch, so that planning can check a backbone's name."""
 
+import importlib.metadata
 from functools import cache
+from pathlib import Path
 
 from oodbench.errors import unknown
+from oodbench.hashing import digest
 
 SMALL_CNNS = ("cnn7", "mnist_cnn")
 PARAMETER_COUNTS = {
@@ -16,8 +19,12 @@ PARAMETER_COUNTS = {
 
 
 @cache
-def check_backbone(name: str, pretrained: bool) -> None:
+def check_backbone(name: str, pretrained: bool, cache_dir: Path) -> None:
+    """Importing timm takes seconds, so a name that it has accepted is remembered."""
     if name in PARAMETER_COUNTS or name.startswith(("hf-hub:", "local-dir:")):
+        return
+    accepted = cache_dir / "backbones" / digest(name, pretrained, importlib.metadata.version("timm"))
+    if accepted.exists():
         return
     import timm
 
@@ -25,3 +32,5 @@ def check_backbone(name: str, pretrained: bool) -> None:
     valid = {*with_weights, *(tagged.partition(".")[0] for tagged in with_weights), *SMALL_CNNS}
     if name not in valid and (pretrained or not timm.is_model(name)):
         raise unknown("pretrained backbone" if timm.is_model(name) else "backbone", name, valid)
+    accepted.parent.mkdir(parents=True, exist_ok=True)
+    accepted.touch()

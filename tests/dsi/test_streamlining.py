@@ -36,8 +36,14 @@ def with_gradients(output, inputs):
     return output, *torch.autograd.grad(output, inputs, slopes)
 
 
+@pytest.fixture(params=["cpu formulas", "gpu formulas"])
+def either_formula(request, monkeypatch):
+    """Both run on a CPU."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", request.param == "gpu formulas", raising=False)
+
+
 @pytest.mark.parametrize("name", NETWORKS)
-def test_outputs_and_gradients_are_diffusers_own(name):
+def test_outputs_and_gradients_are_diffusers_own(name, either_formula):
     torch.manual_seed(0)
     theirs = NETWORKS[name]().double()
     for parameter in theirs.parameters():
@@ -52,7 +58,7 @@ def test_outputs_and_gradients_are_diffusers_own(name):
 
 
 @pytest.mark.parametrize("offset", [0, 3])
-def test_group_norm_in_bf16_errs_little_more_than_rounding_its_input_does(offset):
+def test_group_norm_in_bf16_errs_little_more_than_rounding_its_input_does(offset, either_formula):
     torch.manual_seed(0)
     norm = nn.GroupNorm(4, 32)
     nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
