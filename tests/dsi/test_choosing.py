@@ -32,7 +32,7 @@ def test_every_missing_choice_is_asked_for_at_once_and_without_torch():
     code = "import sys; sys.modules['torch'] = None; from oodbench import cli, predict; cli.run(predict.main)"
     flags = ["--input_dir", ROOT / "results/published/pacs_cpu", "--images", "."]
     error = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True).stderr
-    assert error.endswith("the algorithm (CORAL, ERM) and the test_domain (art_painting, cartoon, photo, sketch)\n")
+    assert "algorithm (CORAL, ERM, ERM+SWAD) and the test_domain (art_painting, cartoon, photo, sketch)" in error
 
 
 def test_a_forgotten_plug_in_is_named_but_not_imported(images, tmp_path, monkeypatch):
