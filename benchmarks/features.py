@@ -9,6 +9,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -76,19 +77,9 @@ def features(root: Path, shape: Input) -> Iterator[tuple[str, list[str], Callabl
     yield "Status", module("oodbench.sweep", "status", *sweep_flags), None
 
     hparams = f'{{"backbone": "{shape.backbone}", "pretrained": false, "freeze_bn": false, "batch_size": 8}}'
-    run_flags = [
-        "--dataset",
-        images,
-        "--test_envs",
-        0,
-        "--steps",
-        6,
-        "--hparams",
-        hparams,
-        "--output_dir",
-        root / "run",
-    ]
-    run_flags += ["--cache_dir", root / "cache", "--set", f"dataset_options.image_size={shape.image_size}"]
+    size = f"dataset_options.image_size={shape.image_size}"
+    data = ["--dataset", images, "--cache_dir", root / "cache", "--set", size]
+    run_flags = [*data, "--test_envs", 0, "--steps", 6, "--hparams", hparams, "--output_dir", root / "run"]
     yield "One run, with a full cache", module("oodbench.train", *run_flags), None
 
     collect = ["oodbench.collect_results", "--input_dir", str(results)]
@@ -96,11 +87,14 @@ def features(root: Path, shape: Input) -> Iterator[tuple[str, list[str], Callabl
     yield "HTML report with figures", module(*collect, "--format", "html"), None
 
     pictures = images / "domain0"
+
+    def predict(variant: str | None, transfers_dir: Path) -> None:
+        DSI.from_sweep(results, dsi=variant).predict_folder(pictures, transfers_dir)
+
     for name, variant in [("Predicting a domain", None), ("The same with DSI", "ddpm")]:
         flags = ["--input_dir", results, "--images", pictures, "--output_dir", root / name]
         command = module("oodbench.predict", *flags, *(["--dsi", variant] if variant else []))
-        saved = root / f"{name} by call"
-        yield name, command, lambda v=variant, s=saved: DSI.from_sweep(results, dsi=v).predict_folder(pictures, s)  # type: ignore[misc]
+        yield name, command, partial(predict, variant, root / f"{name} by call")
 
 
 def main() -> None:

@@ -64,6 +64,9 @@ class Replays:
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.current_stream().wait_stream(stream)
+        for warning in caught:
+            if "synchroniz" not in str(warning.message).lower():
+                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
         waits = [warning for warning in caught if "called a synchronizing" in str(warning.message)]
         if waits and self._calls[key] == _REHEARSALS:
             log.info("Not using a CUDA graph, as %s:%d waits for the GPU", waits[0].filename, waits[0].lineno)

@@ -1,6 +1,7 @@
 """Moving an image toward a source distribution: add noise, then follow the denoiser's ODE back."""
 
 import hashlib
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,10 +93,8 @@ class Translator:
         unit = max(1, size // _GPU_BATCH_SIZES) if device.type == "cuda" else 1
         for batch in images.split(size):
             interruption.check()
-            pixels, rows = (
-                as_pixels(batch).cpu(),
-                torch.arange(len(batch) + -len(batch) % unit, device=device) % len(batch),
-            )
+            pixels = as_pixels(batch).cpu()
+            rows = torch.arange(math.ceil(len(batch) / unit) * unit, device=device) % len(batch)
             clean = denoiser.encode(resized(batch.to(device), (denoiser.image_size,) * 2)[rows] * 2 - 1)
             noise = image_noise(pixels, clean.shape[1:], start_time, self.seed).to(device)[rows]
             result = denoiser.decode(invert(denoiser, clean, noise, start_time, self.sampler))[: len(batch)]

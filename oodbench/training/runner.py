@@ -11,6 +11,8 @@ from oodbench.algorithms import Algorithm, Batch
 from oodbench.errors import UserError
 from oodbench.replay import Replays, Tensors
 
+_DRAW = "draw/"
+
 
 class Runner:
     def __init__(self, algorithm: Algorithm) -> None:
@@ -23,7 +25,8 @@ class Runner:
             return algorithm.update(batch)
         if algorithm.step in algorithm.switches:
             self._replays = Replays()
-        inputs = {"x": batch.x, "y": batch.y, **algorithm.with_draws(batch).draws}
+        draws = {_DRAW + name: tensor for name, tensor in algorithm.with_draws(batch).draws.items()}
+        inputs = {"x": batch.x, "y": batch.y, **draws}
         logs = self._replays.run(("step", algorithm.phase()), self._train_step, inputs)
         algorithm.step += 1
         return logs
@@ -39,7 +42,7 @@ class Runner:
         return {"features": features, "logits": logits}
 
     def _train_step(self, inputs: Tensors) -> Tensors:
-        draws = {name: tensor for name, tensor in inputs.items() if name not in ("x", "y")}
+        draws = {name.removeprefix(_DRAW): tensor for name, tensor in inputs.items() if name.startswith(_DRAW)}
         random: Any = _NoRandom()
         batch = Batch(inputs["x"], inputs["y"], self.algorithm.task.n_domains, random, draws)
         with _state_kept_in_place(self.algorithm), _capturable(self.algorithm):

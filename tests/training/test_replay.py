@@ -82,6 +82,23 @@ class Heir(ERM):
     pass
 
 
+class DrawsAnX(ERM):
+    replayable = True
+
+    def draw(self, batch):
+        return {"x": 7}
+
+    def train_step(self, batch):
+        return {"images": batch.x, "drawn": batch.draws["x"]}
+
+
+def test_a_draw_may_have_any_name():
+    erm = build("ERM", toy_hparams("ERM"))
+    batch = toy_batch(0, device=erm.task.device)
+    logs = Runner(DrawsAnX(erm.task, erm.hparams)).step(batch)
+    assert logs["images"].equal(batch.x) and logs["drawn"] == 7
+
+
 class Rolls(ERM):
     replayable = True
 
