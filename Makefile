@@ -20,7 +20,7 @@ test: install
 
 # Starts a private one-node SLURM; see .ci/with-slurm for what that needs.
 test-slurm: install
-	.ci/with-slurm $(BIN)/python -m pytest tests/jobs/test_slurm.py
+	.ci/with-slurm $(BIN)/python -m pytest tests/jobs/launchers/test_slurm.py
 
 lint: install
 	$(BIN)/ruff check .

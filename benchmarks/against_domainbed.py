@@ -20,8 +20,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import get_model_weights
 
 from benchmarks.timing import Failed, Timing, call_seconds, module, print_header, print_row, timed
-from oodbench import layout
-from oodbench.hardware import choose_hardware
+from oodbench.compute.hardware import choose_hardware
+from oodbench.core import layout
 
 PAPERS_ALGORITHMS = [
     *("ERM", "CORAL", "GroupDRO", "IRM", "Mixup", "SelfReg", "ANDMask"),

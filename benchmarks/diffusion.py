@@ -10,6 +10,8 @@ from diffusers import AutoencoderKL, DDPMScheduler, DPMSolverMultistepScheduler,
 from torch import Tensor
 
 from benchmarks.timing import call_seconds, print_header, print_row
+from oodbench.compute.hardware import Hardware, choose_hardware
+from oodbench.compute.snapshots import Snapshots
 from oodbench.diffusion.ddpm import new_ddpm
 from oodbench.diffusion.denoiser import for_inference
 from oodbench.diffusion.fitting import Fitter
@@ -17,8 +19,6 @@ from oodbench.diffusion.loading import new_denoiser
 from oodbench.diffusion.sampling import Translator, as_pixels
 from oodbench.diffusion.settings import DDPMSettings, FitSettings, StableDiffusionSettings
 from oodbench.dsi.logit_blocks import BLOCK_SIZE
-from oodbench.hardware import Hardware, choose_hardware
-from oodbench.snapshots import Snapshots
 
 
 class Case(NamedTuple):

@@ -7,10 +7,10 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.timing import module, print_header, print_row, timed
-from oodbench import layout
+from oodbench.core import layout
 from oodbench.jobs import read_sweep, store
 from oodbench.jobs.launching import expected_of
-from oodbench.jobs.planning import plan_sweep
+from oodbench.jobs.planning.sweep_plan import plan_sweep
 
 ALGORITHMS = ["ERM", "CORAL", "GroupDRO", "IRM", "Mixup", "VREx", "DANN", "SelfReg", "CAD", "SagNet"]
 

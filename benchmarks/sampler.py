@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import print_header, print_row
+from oodbench.compute.machine import default_cache_dir
 from oodbench.datasets import open_dataset
 from oodbench.datasets.base import DatasetRef
 from oodbench.datasets.trial import TrialData
@@ -23,7 +24,6 @@ from oodbench.dsi import DSI
 from oodbench.dsi.cascade import cascade
 from oodbench.dsi.settings import Cascade
 from oodbench.jobs import read_sweep
-from oodbench.machine import default_cache_dir
 from oodbench.training.batches import as_floats
 
 SETTINGS = {

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from oodbench.deferred import torch
-from oodbench.machine import visible_gpus
+from oodbench.compute.machine import visible_gpus
+from oodbench.core.deferred import torch
 
 _SHORTEST_PAUSE = 0.5
 _PAUSE_PER_SAMPLING_SECOND = 100

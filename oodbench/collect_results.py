@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oodbench import cli
-from oodbench.files import write_text
+from oodbench.core.files import write_text
 from oodbench.reports.report import FORMATS, Report
 
 _FORMAT_BY_SUFFIX = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json", ".html": "html"}

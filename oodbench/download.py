@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oodbench import cli
-from oodbench.datasets.fetching import check, install
-from oodbench.datasets.sources import SOURCES
-from oodbench.errors import UserError, unknown
-from oodbench.machine import default_cache_dir
+from oodbench.compute.machine import default_cache_dir
+from oodbench.core.errors import UserError, unknown
+from oodbench.datasets.download.fetching import check, install
+from oodbench.datasets.download.sources import SOURCES
 
 
 def main(argv: Sequence[str] | None = None) -> int:

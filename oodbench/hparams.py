@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from oodbench.errors import UserError, unknown
-from oodbench.hashing import seed_hash
+from oodbench.core.errors import UserError, unknown
+from oodbench.core.hashing import seed_hash
 
 Hparams = dict[str, Any]
 Draw = Callable[[np.random.RandomState], Any]

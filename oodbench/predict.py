@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oodbench import cli
-from oodbench.dsi.choosing import Query, choose
-from oodbench.errors import UserError
-from oodbench.files import write_text
-from oodbench.reports.escaping import csv_text
-from oodbench.wording import counted
+from oodbench.core.errors import UserError
+from oodbench.core.files import write_text
+from oodbench.core.wording import counted
+from oodbench.reports.formats.escaping import csv_text
+from oodbench.results.choosing import Query, choose
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from oodbench import cli, flags
-from oodbench.errors import UserError, unknown
+from oodbench import cli
+from oodbench.cli import flags
+from oodbench.core.errors import UserError, unknown
+from oodbench.core.wording import counted
 from oodbench.jobs import Sweep, inspection, launch, read_sweep
-from oodbench.jobs.estimates import dry_run
-from oodbench.wording import counted
+from oodbench.jobs.planning.estimates import dry_run
 
 COMMANDS = ("launch", "status", "cancel", "delete_incomplete")
 _SLURM_FLAGS = {"partition": str, "account": str, "gpus": int, "cpus": int, "memory": str, "time": int, "pack": int}

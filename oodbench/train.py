@@ -3,7 +3,9 @@
 import signal
 from collections.abc import Sequence
 
-from oodbench import cli, flags, interruption
+from oodbench import cli
+from oodbench.cli import flags
+from oodbench.compute import interruption
 from oodbench.jobs import read_sweep
 
 

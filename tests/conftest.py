@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from oodbench import interruption
-from oodbench.machine import environment_for
+from oodbench.compute import interruption
+from oodbench.compute.machine import environment_for
 
 # One thread each: the tests run in parallel, and results on a CPU depend on the count.
 os.environ.update(environment_for(1))

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from oodbench import layout
+from oodbench.compute.machine import default_cache_dir
+from oodbench.core import layout
 from oodbench.datasets import DatasetRef, open_dataset
 from oodbench.jobs import inspection, read_sweep
 from oodbench.jobs.execution import execute
 from oodbench.jobs.launching import expected_of
-from oodbench.jobs.planning import plan_sweep
-from oodbench.machine import default_cache_dir
+from oodbench.jobs.planning.sweep_plan import plan_sweep
 
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"

@@ -14,7 +14,7 @@ from oodbench import predict, sweep
 from oodbench.algorithms import ALGORITHMS
 from oodbench.datasets import DATASETS
 from oodbench.jobs import Sweep, read_sweep
-from oodbench.jobs.planning import plan_sweep
+from oodbench.jobs.planning.sweep_plan import plan_sweep
 from oodbench.reports import Report
 from tests.algorithms.toy import BUILT_IN
 from tests.helpers import ROOT, TINY, run_command, run_here, write_toml

@@ -64,7 +64,7 @@ def test_planning_and_reporting_import_no_torch():
     )
     modules = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert "'oodbench.algorithms.irm'" in modules
-    assert "'oodbench.reports.dsi_plots'" in modules
+    assert "'oodbench.reports.figures.dsi_plots'" in modules
     assert "'torch'" not in modules
 
 

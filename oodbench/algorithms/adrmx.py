@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
 from oodbench.algorithms.dann import is_discriminator_step
+from oodbench.core.deferred import F, nn, torch
 from oodbench.datasets import Dataset
-from oodbench.deferred import F, nn, torch
 from oodbench.hparams import Hparam, Space, choice
 from oodbench.networks import heads
 

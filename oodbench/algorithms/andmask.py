@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
-from oodbench.deferred import torch
+from oodbench.core.deferred import torch
 from oodbench.hparams import Hparam, Space, uniform
 
 

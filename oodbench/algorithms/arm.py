@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from oodbench.algorithms.base import ALGORITHMS
 from oodbench.algorithms.erm import ERM
+from oodbench.core.deferred import nn, torch
 from oodbench.datasets import Dataset
-from oodbench.deferred import nn, torch
 from oodbench.hparams import Hparam, Space
 
 if TYPE_CHECKING:

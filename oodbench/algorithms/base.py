@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
+from oodbench.core.deferred import F, nn, torch
+from oodbench.core.errors import UserError
+from oodbench.core.registry import Registry
 from oodbench.datasets import Dataset
-from oodbench.deferred import F, nn, torch
-from oodbench.errors import UserError
 from oodbench.hparams import Hparams, Space
 from oodbench.networks import heads
-from oodbench.registry import Registry
 
 if TYPE_CHECKING:
     from oodbench.networks.featurizer import Featurizer
@@ -233,7 +233,7 @@ class Algorithm:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        from oodbench.tensor_files import load_optimizer
+        from oodbench.compute.tensor_files import load_optimizer
 
         self.load_weights(state["weights"])
         for name, saved in state["optimizers"].items():

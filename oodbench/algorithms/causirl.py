@@ -7,7 +7,7 @@ from typing import Any
 from oodbench.algorithms.base import ALGORITHMS, Batch
 from oodbench.algorithms.coral import CORAL
 from oodbench.algorithms.mmd import MMD
-from oodbench.deferred import torch
+from oodbench.core.deferred import torch
 
 
 @ALGORITHMS.register

@@ -10,8 +10,8 @@ from typing import ClassVar
 
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
+from oodbench.core.deferred import F, nn, torch
 from oodbench.datasets import Dataset
-from oodbench.deferred import F, nn, torch
 from oodbench.hparams import Hparam, Space, choice, log2_uniform, log10_uniform
 from oodbench.networks import heads
 

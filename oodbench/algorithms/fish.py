@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
-from oodbench.deferred import torch
+from oodbench.core.deferred import torch
 from oodbench.hparams import Hparam, Space, choice
 
 

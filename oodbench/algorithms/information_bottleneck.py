@@ -7,7 +7,7 @@ from typing import ClassVar
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
 from oodbench.algorithms.irm import IRM
-from oodbench.deferred import F, torch
+from oodbench.core.deferred import F, torch
 from oodbench.hparams import Hparam, Space, log10_uniform
 
 

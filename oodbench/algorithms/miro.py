@@ -7,7 +7,7 @@ import math
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
-from oodbench.deferred import F, nn, torch
+from oodbench.core.deferred import F, nn, torch
 from oodbench.hparams import Hparam, Space, choice
 
 _INITIAL_VARIANCE = 0.1

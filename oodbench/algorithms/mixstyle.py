@@ -6,7 +6,7 @@ from functools import partial
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
-from oodbench.deferred import torch
+from oodbench.core.deferred import torch
 from oodbench.hparams import Hparam, Space
 
 _EPSILON = 1e-6

@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Any, ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs, parameters_of
-from oodbench.deferred import torch
+from oodbench.core.deferred import torch
 from oodbench.hparams import Hparam, Space, choice, log10_uniform
 
 _ADAM_EPSILON = 1e-8

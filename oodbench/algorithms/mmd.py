@@ -5,7 +5,7 @@ from __future__ import annotations
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS
 from oodbench.algorithms.coral import CORAL
-from oodbench.deferred import torch
+from oodbench.core.deferred import torch
 
 
 @ALGORITHMS.register

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from oodbench.algorithms.base import Batch
-from oodbench.deferred import F, torch
+from oodbench.core.deferred import F, torch
 
 MMD_GAMMAS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
+from oodbench.core.deferred import F, torch
 from oodbench.datasets import Dataset
-from oodbench.deferred import F, torch
 from oodbench.hparams import Hparam, Space, uniform
 
 _GAMMAS = (0.0001, *penalties.MMD_GAMMAS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
-from oodbench.deferred import F, torch
+from oodbench.core.deferred import F, torch
 from oodbench.hparams import Hparam, Space, log10_uniform
 
 _EPSILON = 1e-5

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from oodbench.algorithms.andmask import ANDMask
 from oodbench.algorithms.base import ALGORITHMS
-from oodbench.deferred import torch
-from oodbench.errors import UserError
+from oodbench.core.deferred import torch
+from oodbench.core.errors import UserError
 from oodbench.hparams import Hparam, Hparams, Space, log10_uniform, uniform
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
-from oodbench.deferred import F, nn, torch
+from oodbench.core.deferred import F, nn, torch
 
 _FEATURE_WEIGHT = 0.3
 _RESNET50_WIDTH = 2048

@@ -6,7 +6,7 @@ import copy
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
-from oodbench.deferred import nn, torch
+from oodbench.core.deferred import nn, torch
 from oodbench.hparams import Hparam, Space, choice, log10_uniform, uniform
 
 

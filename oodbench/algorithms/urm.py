@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
+from oodbench.core.deferred import F, torch
 from oodbench.datasets import Dataset
-from oodbench.deferred import F, torch
 from oodbench.hparams import Hparam, Space, choice, log10_uniform, uniform
 from oodbench.networks import heads
 

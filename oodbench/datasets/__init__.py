@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from oodbench.datasets import cdsprites, imagenet, mnist, published
+from oodbench.core.errors import UserError
 from oodbench.datasets.base import DATASETS, Contents, Dataset, DatasetRef, Domain
-from oodbench.datasets.folders import ImageFolder, OwnFolder
-from oodbench.datasets.manifest import Manifest
-from oodbench.errors import UserError
+from oodbench.datasets.builtin import cdsprites, imagenet, mnist, published
+from oodbench.datasets.reading.folders import ImageFolder, OwnFolder
+from oodbench.datasets.reading.manifest import Manifest
 
 __all__ = [
     "DATASETS",

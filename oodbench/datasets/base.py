@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from oodbench.errors import UserError, unknown
+from oodbench.core.errors import UserError, unknown
+from oodbench.core.registry import Registry
+from oodbench.core.settings import Settings
 from oodbench.hparams import Hparam, Space, choice, log2_uniform, log10_uniform, with_defaults
-from oodbench.registry import Registry
-from oodbench.settings import Settings
 
 PHOTO_HPARAMS: Space = {
     "backbone": Hparam("resnet50.tv_in1k"),

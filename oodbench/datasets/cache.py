@@ -14,11 +14,11 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from oodbench import interruption
+from oodbench.compute import interruption
+from oodbench.compute.machine import available_cores, memory_bytes
+from oodbench.core.files import whole, write_text
 from oodbench.datasets.base import Contents, Dataset, Domain
-from oodbench.datasets.decoding import resize
-from oodbench.files import whole, write_text
-from oodbench.machine import available_cores, memory_bytes
+from oodbench.datasets.reading.decoding import resize
 
 MAX_LOADER_THREADS = 16
 _IMAGES_PER_CHUNK = 256

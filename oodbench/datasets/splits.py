@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oodbench.hashing import seed_hash
+from oodbench.core.hashing import seed_hash
 
 
 class Split(NamedTuple):

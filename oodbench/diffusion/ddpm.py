@@ -9,12 +9,12 @@ from diffusers import DDPMScheduler, UNet2DModel
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
+from oodbench.compute.hardware import Hardware
+from oodbench.compute.replay import Replays, Tensors
+from oodbench.core.errors import UserError
 from oodbench.diffusion.denoiser import TrainableDenoiser
 from oodbench.diffusion.settings import DDPMSettings
 from oodbench.diffusion.streamlining import streamline
-from oodbench.errors import UserError
-from oodbench.hardware import Hardware
-from oodbench.replay import Replays, Tensors
 
 _REFERENCE_STEPS = 1000
 _LARGEST_REPLAYED_MAP = 2**25

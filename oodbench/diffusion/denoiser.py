@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodbench.hardware import Hardware
+from oodbench.compute.hardware import Hardware
 
 _SCHEDULE_KEYS = (
     "num_train_timesteps",

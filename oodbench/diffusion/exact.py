@@ -7,9 +7,9 @@ import torch
 from diffusers import DDPMScheduler
 from torch import Tensor
 
+from oodbench.compute.hardware import Hardware
+from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.diffusion.denoiser import Denoiser, signed
-from oodbench.hardware import Hardware
-from oodbench.tensor_files import load_tree, save_tree
 
 _FILE = "images.safetensors"
 _NEGLIGIBLE_WEIGHT = 1e-9

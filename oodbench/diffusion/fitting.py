@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodbench import layout, progress
+from oodbench.compute.hardware import choose_hardware
+from oodbench.compute.replay import Replays, Tensors
+from oodbench.compute.snapshots import Snapshots, seed_everything
+from oodbench.compute.tensor_files import load_optimizer
+from oodbench.core import layout, progress
+from oodbench.core.errors import UserError
+from oodbench.core.files import whole, write_json
+from oodbench.core.settings import Settings
 from oodbench.datasets.trial import TrialData
 from oodbench.diffusion.denoiser import PixelSource, TrainableDenoiser
 from oodbench.diffusion.loading import new_denoiser
 from oodbench.diffusion.settings import DenoiserSettings, FitSettings
-from oodbench.errors import UserError
-from oodbench.files import whole, write_json
-from oodbench.hardware import choose_hardware
-from oodbench.protocol import Precision
-from oodbench.replay import Replays, Tensors
-from oodbench.settings import Settings
-from oodbench.snapshots import Snapshots, seed_everything
-from oodbench.tensor_files import load_optimizer
+from oodbench.results.protocol import Precision
 
 _LOSS_POINTS = 50
 log = logging.getLogger(__name__)

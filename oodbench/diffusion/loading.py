@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from oodbench.compute.hardware import Hardware
 from oodbench.diffusion.denoiser import Denoiser, TrainableDenoiser, for_inference
 from oodbench.diffusion.settings import DDPMSettings, DenoiserSettings, StableDiffusionSettings
-from oodbench.hardware import Hardware
 
 
 def new_denoiser(

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oodbench import interruption
+from oodbench.compute import interruption
+from oodbench.compute.machine import available_cores
+from oodbench.core.errors import UserError
+from oodbench.core.hashing import seed_hash
 from oodbench.diffusion.denoiser import Denoiser
 from oodbench.diffusion.settings import Sampler
-from oodbench.errors import UserError
-from oodbench.hashing import seed_hash
-from oodbench.machine import available_cores
 
 _NOISE_THREADS = 4
 _GPU_BATCH_SIZES = 4

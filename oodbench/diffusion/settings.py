@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from oodbench.settings import Settings
+from oodbench.core.settings import Settings
 
 MAX_EXACT_BYTES = 8 * 2**30
 

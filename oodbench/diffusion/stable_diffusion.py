@@ -12,12 +12,12 @@ from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
 from huggingface_hub import file_exists
 from torch import Tensor
 
-from oodbench import interruption
+from oodbench.compute import interruption
+from oodbench.compute.hardware import Hardware
+from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.diffusion.denoiser import Denoiser, PixelSource, TrainableDenoiser, for_inference, signed
 from oodbench.diffusion.settings import StableDiffusionSettings
 from oodbench.diffusion.streamlining import streamline
-from oodbench.hardware import Hardware
-from oodbench.tensor_files import load_tree, save_tree
 
 _LORA_FILE = "pytorch_lora_weights.safetensors"
 _LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]

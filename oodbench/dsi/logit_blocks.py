@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from oodbench.errors import UserError
-from oodbench.tensor_files import load_tree, save_tree
+from oodbench.compute.tensor_files import load_tree, save_tree
+from oodbench.core.errors import UserError
 
 BLOCK_SIZE = 256
 """A multiple of the evaluation batch, so that the untouched images are batched as they were in training."""

@@ -11,16 +11,16 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from oodbench.datasets.decoding import decode, resize
-from oodbench.datasets.layouts import is_image, walk_files
+from oodbench.compute.machine import available_cores
+from oodbench.core.errors import UserError
+from oodbench.core.files import safe_name, whole
+from oodbench.core.wording import counted
+from oodbench.datasets.reading.decoding import decode, resize
+from oodbench.datasets.reading.layouts import is_image, walk_files
 from oodbench.diffusion.sampling import as_pixels
 from oodbench.dsi.cascade import Prediction
-from oodbench.errors import UserError
-from oodbench.files import safe_name, whole
-from oodbench.machine import available_cores
 from oodbench.training.batches import as_floats
 from oodbench.training.evaluation import EVALUATION_BATCH
-from oodbench.wording import counted
 
 log = logging.getLogger(__name__)
 

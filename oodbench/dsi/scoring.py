@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oodbench import layout
+from oodbench.core import layout
+from oodbench.core.errors import UserError, unknown
+from oodbench.core.files import read_json, write_json
 from oodbench.dsi.cascade import cascade, levels_visited
 from oodbench.dsi.logit_blocks import LogitBlock, model_folder
 from oodbench.dsi.settings import Cascade
 from oodbench.dsi.spec import DSISpec, Model
-from oodbench.errors import UserError, unknown
-from oodbench.expected import slot_of
-from oodbench.files import read_json, write_json
+from oodbench.results.expected import slot_of
 
 
 def write_results(values: dict[str, Any], shards: Sequence[str], root: Path, folder: Path) -> None:

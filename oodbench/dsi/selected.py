@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from oodbench import layout
+from oodbench.compute.hardware import choose_hardware
+from oodbench.core import layout
+from oodbench.core.errors import UserError
+from oodbench.core.files import read_json
+from oodbench.core.plugins import load_plugins
 from oodbench.diffusion.loading import load_denoisers
 from oodbench.diffusion.sampling import Translator
-from oodbench.dsi.choosing import Choice
 from oodbench.dsi.spec import DSISpec
-from oodbench.errors import UserError
-from oodbench.files import read_json
-from oodbench.hardware import choose_hardware
-from oodbench.last_launch import recalling_plugins
-from oodbench.plugins import load_plugins
+from oodbench.results.choosing import Choice
+from oodbench.results.last_launch import recalling_plugins
 from oodbench.training.models import Classifier
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from oodbench.core.errors import UserError, unknown
+from oodbench.core.settings import Settings
 from oodbench.diffusion.settings import DenoiserSettings, Sampler
-from oodbench.errors import UserError, unknown
-from oodbench.settings import Settings
 
 ORIGINAL, SOURCES = "original", "sources"
 MAX_SETTINGS = 2000

@@ -4,10 +4,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from oodbench import layout
+from oodbench.core import layout
+from oodbench.core.files import read_json
 from oodbench.dsi.settings import Cascade, Variant
-from oodbench.files import read_json
-from oodbench.selection.rules import tuning_part
+from oodbench.results.rules import tuning_part
 
 
 class Model(NamedTuple):

@@ -8,7 +8,7 @@ from filelock import FileLock
 from safetensors import SafetensorError
 from torch import Tensor
 
-from oodbench.tensor_files import load_tree, save_tree
+from oodbench.compute.tensor_files import load_tree, save_tree
 
 
 def cached_transfers(path: Path, rows: Tensor, transfer: Callable[[Tensor], Tensor]) -> Tensor:

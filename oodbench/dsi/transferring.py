@@ -10,7 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodbench import interruption, layout, progress
+from oodbench.compute import interruption
+from oodbench.compute.hardware import choose_hardware
+from oodbench.compute.tensor_files import save_tensors
+from oodbench.core import layout, progress
+from oodbench.core.errors import UserError
+from oodbench.core.hashing import digest
 from oodbench.datasets.trial import TrialData
 from oodbench.diffusion.loading import load_denoisers
 from oodbench.diffusion.sampling import Translator, as_pixels, resized, restored
@@ -18,11 +23,7 @@ from oodbench.dsi.cascade import cascade
 from oodbench.dsi.logit_blocks import BLOCK_SIZE, LogitBlock, model_folder
 from oodbench.dsi.spec import DSISpec
 from oodbench.dsi.transfer_cache import cached_transfers
-from oodbench.errors import UserError
-from oodbench.hardware import choose_hardware
-from oodbench.hashing import digest
-from oodbench.protocol import Protocol
-from oodbench.tensor_files import save_tensors
+from oodbench.results.protocol import Protocol
 from oodbench.training.batches import as_floats
 from oodbench.training.evaluation import scored_split
 from oodbench.training.models import Classifier

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from oodbench.dsi.cascade import Prediction, cascade
-from oodbench.dsi.choosing import Choice, Query, choose
 from oodbench.dsi.settings import Cascade
+from oodbench.results.choosing import Choice, Query, choose
 
 if TYPE_CHECKING:
     import pandas as pd

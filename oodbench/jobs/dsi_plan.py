@@ -5,13 +5,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from oodbench.core.errors import UserError, unknown
+from oodbench.core.hashing import digest, model_checksum, seed_hash
 from oodbench.diffusion.settings import MAX_EXACT_BYTES
 from oodbench.dsi.settings import ORIGINAL, SOURCES, Cascade, Variant
-from oodbench.errors import UserError, unknown
-from oodbench.hashing import digest, model_checksum, seed_hash
-from oodbench.jobs.dataset_plan import DatasetPlan, Holdout
 from oodbench.jobs.graph import Job
-from oodbench.selection.rules import tuning_part
+from oodbench.jobs.planning.dataset_plan import DatasetPlan, Holdout
+from oodbench.results.rules import tuning_part
 
 POOLED = "pooled"
 

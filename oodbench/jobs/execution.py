@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from oodbench import layout
+from oodbench.core import layout
+from oodbench.core.errors import UserError
+from oodbench.core.files import write_json
+from oodbench.core.plugins import load_plugins
 from oodbench.datasets.trial import TrialData
-from oodbench.errors import UserError
-from oodbench.files import write_json
 from oodbench.jobs import store
 from oodbench.jobs.graph import Job, Runtime
 from oodbench.jobs.stages import load_data, run_stage
-from oodbench.plugins import load_plugins
 
 
 def execute(job: Job, root: Path, folder: Path, runtime: Runtime, data: TrialData | None = None) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from oodbench import layout
-from oodbench.files import write_text
-from oodbench.last_launch import read_plan
+from oodbench.core import layout
+from oodbench.core.files import write_text
+from oodbench.results.last_launch import read_plan
 
 STAGES = ("prepare", "diffusion", "train", "expansion", "select", "transfer", "dsi")
 """A job depends only on jobs of earlier stages."""

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from oodbench import layout
-from oodbench.errors import UserError
-from oodbench.files import read_json
+from oodbench.core import layout
+from oodbench.core.errors import UserError
+from oodbench.core.files import read_json
+from oodbench.core.wording import counted
 from oodbench.jobs import store
 from oodbench.jobs.graph import STAGES, Plan
-from oodbench.jobs.slurm_queue import Ledger
-from oodbench.wording import counted
+from oodbench.jobs.launchers.slurm_queue import Ledger
 
 _MAX_LISTED = 20
 _SECONDS_TO_STOP = 90

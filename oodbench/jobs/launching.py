@@ -4,16 +4,16 @@ import logging
 import shlex
 from collections import Counter
 
-from oodbench.errors import UserError
-from oodbench.expected import Entry, Expected, slot_of
+from oodbench.core.errors import UserError
+from oodbench.core.wording import counted
 from oodbench.jobs import store
 from oodbench.jobs.graph import Plan
 from oodbench.jobs.inspection import describe_states
-from oodbench.jobs.local import run_locally, worker_environments
-from oodbench.jobs.planning import plan_sweep
-from oodbench.jobs.slurm_queue import Ledger, site_settings
+from oodbench.jobs.launchers.local import run_locally, worker_environments
+from oodbench.jobs.launchers.slurm_queue import Ledger, site_settings
+from oodbench.jobs.planning.sweep_plan import plan_sweep
 from oodbench.jobs.sweep_file import Sweep
-from oodbench.wording import counted
+from oodbench.results.expected import Entry, Expected, slot_of
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def launch(sweep: Sweep) -> bool:
         found |= {key: "pending" for key, state in found.items() if state == "partial"}
         log.info("%d of %d jobs to do in %s", sum(s not in store.FINISHED for s in found.values()), len(found), root)
         if on_slurm:
-            from oodbench.jobs.slurm import submit
+            from oodbench.jobs.launchers.slurm import submit
 
             if left := submit(root, plan, ledger):
                 log.info("%d jobs are over the submit limit. A relay job submits them as room opens.", left)

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from oodbench.settings import Settings
+from oodbench.core.settings import Settings
 
 GPU_STAGES = ("train", "diffusion", "transfer", "expansion")
 _MANAGED_OPTIONS = {

@@ -1,14 +1,14 @@
 """One training run in this process, outside any sweep."""
 
-from oodbench import layout
+from oodbench.core import layout
+from oodbench.core.errors import UserError
+from oodbench.core.files import read_json
 from oodbench.datasets.trial import TrialData
-from oodbench.errors import UserError
-from oodbench.files import read_json
 from oodbench.jobs import stages, store
-from oodbench.jobs.dataset_plan import DatasetPlan, Holdout
 from oodbench.jobs.execution import execute
-from oodbench.jobs.planning import runtime_of
-from oodbench.jobs.search import HparamSearch
+from oodbench.jobs.planning.dataset_plan import DatasetPlan, Holdout
+from oodbench.jobs.planning.search import HparamSearch
+from oodbench.jobs.planning.sweep_plan import runtime_of
 from oodbench.jobs.sweep_file import Sweep
 
 

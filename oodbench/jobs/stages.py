@@ -4,17 +4,18 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from oodbench import layout
-from oodbench.datasets import DatasetRef, decoding, open_dataset
+from oodbench.core import layout
+from oodbench.core.errors import UserError
+from oodbench.core.files import write_json
+from oodbench.core.plugins import code_version
+from oodbench.datasets import DatasetRef, open_dataset
 from oodbench.datasets.cache import augmentation_side
+from oodbench.datasets.reading import decoding
 from oodbench.datasets.trial import TrialData
-from oodbench.errors import UserError
-from oodbench.files import write_json
 from oodbench.jobs import store
 from oodbench.jobs.graph import Job, Runtime
-from oodbench.plugins import code_version
-from oodbench.records import read_run
-from oodbench.selection import RuleSettings, candidates, select
+from oodbench.results.records import read_run
+from oodbench.results.rules import RuleSettings, candidates, select
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,8 @@ def run_stage(job: Job, root: Path, folder: Path, runtime: Runtime, data: Callab
         case "select":
             _select(job, root, folder)
         case "diffusion":
+            from oodbench.compute.snapshots import Snapshots
             from oodbench.diffusion.fitting import FitSpec, fit
-            from oodbench.snapshots import Snapshots
 
             fit(FitSpec.parse(job.spec), data(), folder, Snapshots(folder, runtime.snapshot_seconds))
         case "expansion":
@@ -65,7 +66,7 @@ def prepare(data: TrialData, augmented: bool) -> None:
 
 
 def _train(job: Job, data: TrialData, folder: Path, runtime: Runtime) -> None:
-    from oodbench.snapshots import Snapshots
+    from oodbench.compute.snapshots import Snapshots
     from oodbench.training.loop import train
     from oodbench.training.spec import TrainSpec, algorithm_class
 

@@ -10,9 +10,9 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from oodbench import layout
-from oodbench.errors import UserError
-from oodbench.files import write_json, write_text
+from oodbench.core import layout
+from oodbench.core.errors import UserError
+from oodbench.core.files import write_json, write_text
 from oodbench.jobs.graph import Job, Plan
 
 State = Literal["done", "diverged", "partial", "running", "queued", "failed", "blocked", "pending"]

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from oodbench.core.errors import Unknown, UserError, unknown
+from oodbench.core.settings import Settings
 from oodbench.dsi.settings import Variant
-from oodbench.errors import Unknown, UserError, unknown
 from oodbench.jobs.resources import SlurmSettings
-from oodbench.protocol import Distance, Precision, VariationSamples
-from oodbench.selection import RuleName, RuleSettings
-from oodbench.settings import Settings
+from oodbench.results.protocol import Distance, Precision, VariationSamples
+from oodbench.results.rules import RuleName, RuleSettings
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 Names = Annotated[list[str], Field(min_length=1)]

@@ -4,8 +4,8 @@ import importlib.metadata
 from functools import cache
 from pathlib import Path
 
-from oodbench.errors import unknown
-from oodbench.hashing import digest
+from oodbench.core.errors import unknown
+from oodbench.core.hashing import digest
 
 SMALL_CNNS = ("cnn7", "mnist_cnn")
 PARAMETER_COUNTS = {

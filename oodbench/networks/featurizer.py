@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from oodbench.errors import UserError
+from oodbench.core.errors import UserError
 from oodbench.hparams import Hparams
 from oodbench.networks import SMALL_CNNS, small
 from oodbench.networks.folding import fold_frozen_batch_norm

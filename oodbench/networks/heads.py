@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from oodbench.deferred import nn
+from oodbench.core.deferred import nn
 from oodbench.hparams import Hparams
 
 

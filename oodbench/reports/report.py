@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from oodbench.collection import Collection
-from oodbench.errors import unknown
-from oodbench.files import safe_name, whole
-from oodbench.reports import accuracy, details, formats
-from oodbench.reports.escaping import csv_text
-from oodbench.reports.published import published_table
+from oodbench.core.errors import unknown
+from oodbench.core.files import safe_name, whole
+from oodbench.reports.formats import plain
+from oodbench.reports.formats.escaping import csv_text
 from oodbench.reports.sheets import Cell, Column, Sheet, Spread, make_sheets
-from oodbench.reports.table import Table
-from oodbench.selection import RULES, RuleSettings, check_rule
+from oodbench.reports.tables import accuracy, details
+from oodbench.reports.tables.published import published_table
+from oodbench.reports.tables.table import Table
+from oodbench.results.collection import Collection
+from oodbench.results.rules import RULES, RuleSettings, check_rule
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from oodbench.reports.plots import Plot
+    from oodbench.reports.figures.plots import Plot
 
 FORMATS = ("text", "markdown", "latex", "csv", "json", "html")
 TIDY_COLUMNS = (
@@ -116,7 +117,7 @@ class Report:
     def plots(self) -> "list[Plot]":
         import matplotlib
 
-        from oodbench.reports import dsi_plots, plots, selection_plots
+        from oodbench.reports.figures import dsi_plots, plots, selection_plots
 
         found: list[Plot] = []
         with matplotlib.rc_context(plots.STYLE):
@@ -145,12 +146,12 @@ class Report:
         if output_format == "json":
             return json.dumps({"cells": self.cells(with_winners=True), "notes": notes}, indent=1) + "\n"
         if output_format == "html":
-            from oodbench.reports.page import as_html
+            from oodbench.reports.formats.page import as_html
 
             return as_html(
                 self.collection.root.resolve().name, self.tables(), self.detail_tables(), self.plots(), notes
             )
-        writers = {"text": formats.as_text, "markdown": formats.as_markdown, "latex": formats.as_latex}
+        writers = {"text": plain.as_text, "markdown": plain.as_markdown, "latex": plain.as_latex}
         if output_format not in writers:
             raise unknown("format", output_format, FORMATS)
         return writers[output_format](self.tables() + (self.detail_tables() if with_details else []), notes)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from oodbench.collection import Collection, Group
-from oodbench.protocol import Protocol
-from oodbench.selection import RULES, Candidate, RuleSettings
+from oodbench.results.collection import Collection, Group
+from oodbench.results.protocol import Protocol
+from oodbench.results.rules import RULES, Candidate, RuleSettings
 
 POOLED = "all algorithms"
 _MAX_LISTED = 4

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from oodbench.datasets.splits import Split
 from oodbench.datasets.trial import TrialData
-from oodbench.protocol import Protocol
-from oodbench.selection.scores import mean_variation
+from oodbench.results.protocol import Protocol
+from oodbench.results.scores import mean_variation
 from oodbench.training.batches import as_floats, prefetched, staged
 from oodbench.training.runner import Runner
 from oodbench.training.spec import TrainSpec

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from oodbench import layout
+from oodbench.compute.tensor_files import save_tensors
+from oodbench.core import layout
 from oodbench.datasets.trial import TrialData
-from oodbench.records import Run
-from oodbench.tensor_files import save_tensors
+from oodbench.results.records import Run
 from oodbench.training.evaluation import measure_domains, pooled, score, scored_split
 from oodbench.training.models import Classifier
 from oodbench.training.runner import Runner

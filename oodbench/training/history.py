@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import oodbench
-from oodbench import layout
 from oodbench.algorithms import Algorithm
-from oodbench.files import write_text
-from oodbench.selection.scores import selectable_steps
-from oodbench.tensor_files import save_tensors
+from oodbench.compute.tensor_files import save_tensors
+from oodbench.core import layout
+from oodbench.core.files import write_text
+from oodbench.results.scores import selectable_steps
 from oodbench.training.models import Blueprint, save_model
 from oodbench.training.spec import TrainSpec
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oodbench import layout, progress
+from oodbench.compute.snapshots import Snapshots, seed_everything
+from oodbench.core import layout, progress
+from oodbench.core.files import write_text
 from oodbench.datasets.trial import TrialData
-from oodbench.files import write_text
-from oodbench.snapshots import Snapshots, seed_everything
 from oodbench.training.batches import TrainingBatches
 from oodbench.training.evaluation import Diverged, evaluate, validate
 from oodbench.training.history import History

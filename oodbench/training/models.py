@@ -8,14 +8,14 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from oodbench import layout
 from oodbench.algorithms import Algorithm, Task
-from oodbench.errors import UserError
-from oodbench.hardware import Hardware, choose_hardware
+from oodbench.compute.hardware import Hardware, choose_hardware
+from oodbench.compute.tensor_files import load_tree, save_tree
+from oodbench.core import layout
+from oodbench.core.errors import UserError
 from oodbench.hparams import Hparams
 from oodbench.networks.featurizer import Featurizer
-from oodbench.protocol import MIN_BF16_IMAGE_SIZE
-from oodbench.tensor_files import load_tree, save_tree
+from oodbench.results.protocol import MIN_BF16_IMAGE_SIZE
 from oodbench.training.evaluation import EVALUATION_BATCH
 from oodbench.training.spec import algorithm_class
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from oodbench.algorithms import Algorithm, Batch
-from oodbench.errors import UserError
-from oodbench.replay import Replays, Tensors
+from oodbench.compute.replay import Replays, Tensors
+from oodbench.core.errors import UserError
 
 _DRAW = "draw/"
 

@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from oodbench.algorithms import ALGORITHMS, Algorithm
+from oodbench.core.settings import Settings
 from oodbench.hparams import Hparam, Space
-from oodbench.protocol import Protocol
-from oodbench.settings import Settings
+from oodbench.results.protocol import Protocol
 
 SWAD_SUFFIX = "+SWAD"
 SWAD_HPARAMS: Space = {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oodbench.errors import UserError, unknown
+from oodbench.core.errors import UserError, unknown
 from oodbench.variation import density
 from oodbench.variation.distances import DISTANCES
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from oodbench.algorithms import ALGORITHMS
-from oodbench.errors import UserError
-from oodbench.hardware import Hardware
-from oodbench.jobs.planning import plan_sweep
-from oodbench.tensor_files import load_tree, save_tree
+from oodbench.compute.hardware import Hardware
+from oodbench.compute.tensor_files import load_tree, save_tree
+from oodbench.core.errors import UserError
+from oodbench.jobs.planning.sweep_plan import plan_sweep
 from oodbench.training import models
 from tests.algorithms.toy import BUILT_IN, accuracy, build, toy_hparams, train
 from tests.helpers import tiny_sweep

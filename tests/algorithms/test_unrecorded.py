@@ -13,7 +13,7 @@ from oodbench.algorithms import ALGORITHMS, Batch, Task, penalties
 from oodbench.algorithms.adrmx import contrastive_loss
 from oodbench.algorithms.eqrm import smoothed_quantile
 from oodbench.algorithms.mixstyle import mix_styles
-from oodbench.tensor_files import load_tree, save_tree
+from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.training.models import Blueprint
 from tests.algorithms.toy import build, toy_batch, toy_hparams, train
 

@@ -5,8 +5,8 @@ import torch
 
 from oodbench import hparams
 from oodbench.algorithms import ALGORITHMS, Batch
-from oodbench.protocol import MIN_BF16_IMAGE_SIZE
-from oodbench.snapshots import seed_everything
+from oodbench.compute.snapshots import seed_everything
+from oodbench.results.protocol import MIN_BF16_IMAGE_SIZE
 from oodbench.training.models import Blueprint
 from tests.helpers import dataset
 

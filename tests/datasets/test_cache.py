@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 from torchvision.transforms import Resize
 
-from oodbench.datasets import cache, index
-from oodbench.errors import UserError
+from oodbench.core.errors import UserError
+from oodbench.datasets import cache
+from oodbench.datasets.reading import index
 from tests.helpers import dataset, records, run_here, stamps, tiny_sweep, write_images
 
 

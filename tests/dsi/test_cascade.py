@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+from oodbench.core.errors import UserError
 from oodbench.dsi import DSI
-from oodbench.errors import UserError
 
 
 def confidence_of(name, members):

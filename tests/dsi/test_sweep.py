@@ -10,13 +10,15 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from oodbench import interruption, layout, predict, progress
+from oodbench import predict
+from oodbench.compute import interruption
+from oodbench.core import layout, progress
+from oodbench.core.errors import UserError
 from oodbench.diffusion.sampling import Translator
 from oodbench.dsi import DSI, transferring
 from oodbench.dsi.scoring import explore
-from oodbench.errors import UserError
 from oodbench.jobs import read_sweep
-from oodbench.jobs.planning import plan_sweep
+from oodbench.jobs.planning.sweep_plan import plan_sweep
 from oodbench.reports import Report
 from tests.helpers import TINY_DDPM, records, run_here, stamps, tiny_sweep, write_images
 

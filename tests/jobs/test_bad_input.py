@@ -3,7 +3,7 @@
 import pytest
 
 from oodbench import sweep
-from oodbench.errors import UserError
+from oodbench.core.errors import UserError
 from tests.helpers import EXACT, run_command, tiny_values, write_toml
 
 MISTAKES = [

@@ -2,10 +2,10 @@
 
 import pytest
 
-from oodbench import layout
+from oodbench.core import layout
 from oodbench.jobs import inspection
 from oodbench.jobs.launching import expected_of
-from oodbench.jobs.planning import plan_sweep
+from oodbench.jobs.planning.sweep_plan import plan_sweep
 from oodbench.reports import Report
 from tests.helpers import EXACT, TINY_DDPM, run_here, stamps, tiny_sweep
 

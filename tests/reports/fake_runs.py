@@ -5,9 +5,9 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from oodbench import layout
-from oodbench.protocol import Protocol
-from oodbench.selection.scores import mean_variation
+from oodbench.core import layout
+from oodbench.results.protocol import Protocol
+from oodbench.results.scores import mean_variation
 
 PROTOCOL = {
     "dataset": "toy",

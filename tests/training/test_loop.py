@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from oodbench import interruption, layout, progress, train
+from oodbench import train
+from oodbench.compute import interruption
+from oodbench.core import layout, progress
+from oodbench.core.errors import UserError
 from oodbench.datasets.trial import TrialData
-from oodbench.errors import UserError
-from oodbench.records import read_run
 from oodbench.reports import Report
-from oodbench.selection import RuleSettings, candidates, select
+from oodbench.results.records import read_run
+from oodbench.results.rules import RuleSettings, candidates, select
 from oodbench.training.batches import TrainingBatches, as_floats
 from oodbench.training.evaluation import score
 from oodbench.training.models import Classifier

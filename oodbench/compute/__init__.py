@@ -1,0 +1,1 @@
+"""The machine at work: devices, precision, snapshots, interruption and CUDA graphs."""

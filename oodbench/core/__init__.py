@@ -1,0 +1,1 @@
+"""What every layer shares: errors, settings, registries, hashing and whole-file writes."""

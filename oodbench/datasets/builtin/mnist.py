@@ -1,0 +1,117 @@
+"""ColoredMNIST and RotatedMNIST, built from the trial seed so that all runs of a trial see the same data."""
+
+import gzip
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from oodbench.core.errors import UserError
+from oodbench.core.hashing import digest, seed_hash
+from oodbench.datasets.base import DATASETS, SMALL_IMAGE_HPARAMS, Contents, Dataset, Domain
+from oodbench.datasets.reading import layouts
+
+_SIDE = 28
+_DIGITS = 70_000
+Reader = Callable[[int], np.ndarray]
+
+
+class _MNISTDomains(Dataset):
+    hparams = SMALL_IMAGE_HPARAMS
+    small_images = True
+    varies_by_trial = True
+    checkpoint_freq = 100
+    default_image_size = _SIDE
+    classes: tuple[str, ...]
+
+    def make_domain(
+        self, env: int, images: np.ndarray, digits: np.ndarray, random: np.random.RandomState
+    ) -> tuple[np.ndarray, Reader]:
+        raise NotImplementedError
+
+    def load(self, trial_seed: int) -> Contents:
+        images, digits = _read_digits(self.data_dir)
+        fingerprint = digest(self.name, hashlib.sha256(images.tobytes() + digits.tobytes()).hexdigest())
+        random = np.random.RandomState(seed_hash(self.name, trial_seed))
+        order = random.permutation(len(digits))
+        domains = []
+        for env, name in enumerate(self.domain_names):
+            share = order[env :: len(self.domain_names)]
+            labels, read = self.make_domain(env, images[share], digits[share], random)
+            sizes = np.full((len(share), 2), _SIDE)
+            domains.append(Domain(name, labels.astype(np.int64), digest(fingerprint, trial_seed, env), read, sizes))
+        partial = [f"built from {len(digits):,} digits, not all {_DIGITS:,}"]
+        return Contents(self.classes, domains, fingerprint, differences=partial if len(digits) != _DIGITS else ())
+
+
+@DATASETS.register
+class ColoredMNIST(_MNISTDomains):
+    """Arjovsky et al., Invariant Risk Minimization, 2019."""
+
+    domain_names = ("+90%", "+80%", "-90%")
+    classes = ("5 to 9", "0 to 4")
+    expected_sizes = (_DIGITS // 3,) * 3
+    channels = 2
+    label_noise = 0.25
+    colour_noise = (0.1, 0.2, 0.9)
+
+    def make_domain(
+        self, env: int, images: np.ndarray, digits: np.ndarray, random: np.random.RandomState
+    ) -> tuple[np.ndarray, Reader]:
+        labels = (digits < 5) ^ (random.uniform(size=len(digits)) < self.label_noise)
+        colours = labels ^ (random.uniform(size=len(digits)) < self.colour_noise[env])
+        lit_channel = np.stack([~colours, colours], axis=1)
+        return labels, lambda image: images[image, :, :, None] * lit_channel[image]
+
+
+@DATASETS.register
+class RotatedMNIST(_MNISTDomains):
+    """Ghifary et al., Domain Generalization for Object Recognition with Multi-task Autoencoders, ICCV 2015."""
+
+    domain_names = ("0", "15", "30", "45", "60", "75")
+    classes = tuple("0123456789")
+    expected_sizes = (_DIGITS // 6,) * 6
+    channels = 1
+
+    def make_domain(
+        self, env: int, images: np.ndarray, digits: np.ndarray, random: np.random.RandomState
+    ) -> tuple[np.ndarray, Reader]:
+        def read(image: int) -> np.ndarray:
+            rotated = Image.fromarray(images[image]).rotate(int(self.domain_names[env]), Image.Resampling.BILINEAR)
+            return np.asarray(rotated)[:, :, None]
+
+        return digits, read
+
+
+def _read_digits(data_dir: Path) -> tuple[np.ndarray, np.ndarray]:
+    def parts_in(folder: Path) -> list[str]:
+        return [part for part in ("train", "t10k") if _idx_file(folder, f"{part}-images-idx3-ubyte").exists()]
+
+    starts = layouts.children_named(data_dir, ["MNIST"])
+    if not starts and (parts_in(data_dir) or data_dir.name.upper() == "MNIST"):
+        starts = [data_dir]
+    folder = layouts.find_folder(starts, lambda folder: bool(parts_in(folder)))
+    if folder is None:
+        raise UserError(
+            f"MNIST's idx files are not in {data_dir / 'MNIST'}. python -m oodbench.download can fetch them"
+        )
+    images = [_read_idx(_idx_file(folder, f"{part}-images-idx3-ubyte")) for part in parts_in(folder)]
+    digits = [_read_idx(_idx_file(folder, f"{part}-labels-idx1-ubyte")) for part in parts_in(folder)]
+    if list(map(len, images)) != list(map(len, digits)):
+        raise UserError(f"the image and label files in {folder} have different lengths")
+    return np.concatenate(images), np.concatenate(digits)
+
+
+def _idx_file(folder: Path, name: str) -> Path:
+    return folder / name if (folder / name).is_file() else folder / f"{name}.gz"
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    try:
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        shape = np.frombuffer(data, ">i4", count=data[3], offset=4)
+        return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    except (OSError, EOFError, ValueError, IndexError) as error:
+        raise UserError(f"cannot read {path}: {error}") from None

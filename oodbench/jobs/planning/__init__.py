@@ -1,0 +1,1 @@
+"""From a sweep's keys to its graph of jobs."""

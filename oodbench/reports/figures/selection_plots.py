@@ -1,0 +1,114 @@
+"""The variation paper's figures, and learning curves."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+
+from oodbench.core import layout
+from oodbench.reports.figures.plots import Plot, colour, legend, panels
+from oodbench.reports.sheets import Sheet
+from oodbench.results.scores import in_split_accuracy, model_variation, validation_accuracy
+
+ENVELOPE_DELTAS = (0.0, 0.15, 0.3)
+_MAX_POINTS = 100_000
+
+
+def learning_curves(sheet: Sheet, rule: str) -> Iterator[Plot]:
+    figure, every_axes = panels(len(sheet.columns))
+    handles = {}
+    for axes, column in zip(every_axes, sheet.columns, strict=True):
+        for number, algorithm in enumerate(sheet.algorithms):
+            for outcome in list(sheet.cell(rule, algorithm, None, column).outcomes.values())[:1]:
+                records = outcome.pick.run.checkpoints
+                steps = [record["step"] for record in records]
+                validation = [100 * validation_accuracy(record, column.train_envs) for record in records]
+                (handles[algorithm],) = axes.plot(steps, validation, ".-", color=colour(number))
+                test = [100 * in_split_accuracy(record, column.target) for record in records]
+                axes.plot(steps, test, "x--", color=colour(number), markersize=4)
+        axes.set(title=sheet.label(column), xlabel="step", ylabel="accuracy, %")
+    if handles:
+        legend(figure, handles)
+        caption = (
+            f"The run that the {rule} rule picked in the first trial: validation accuracy (solid) and test accuracy"
+            " (dashed)."
+        )
+        yield Plot(f"{sheet.title}: learning curves", caption, figure)
+
+
+def selection_scatter(sheet: Sheet) -> Iterator[Plot]:
+    """Figure 3."""
+    figure, every_axes = panels(2 * len(sheet.columns))
+    handles = {}
+    for position, column in enumerate(sheet.columns):
+        by_accuracy, by_variation = every_axes[2 * position : 2 * position + 2]
+        for number, algorithm in enumerate(sheet.algorithms):
+            groups = filter(None, (sheet.group(algorithm, column, trial) for trial in sheet.trials))
+            points = [
+                (
+                    100 * validation_accuracy(record, column.train_envs),
+                    variation,
+                    100 * in_split_accuracy(record, column.target),
+                )
+                for group in groups
+                for run in group.runs
+                for record in run.checkpoints
+                if (variation := model_variation(run, record, sheet.settings.delta)) is not None
+            ]
+            if points:
+                validation, variations, test = np.array(points).T
+                handles[algorithm] = by_accuracy.scatter(validation, test, s=10, color=colour(number))
+                by_variation.scatter(variations, test, s=10, color=colour(number))
+        by_accuracy.set(title=sheet.label(column), xlabel="validation accuracy, %", ylabel="test accuracy, %")
+        by_variation.set(title=sheet.label(column), xlabel="variation", ylabel="test accuracy, %")
+    if handles:
+        legend(figure, handles)
+        caption = (
+            "An analysis that reads test accuracy. A point is a checkpoint with an informative feature (δ ="
+            f" {sheet.settings.delta:g})."
+        )
+        yield Plot(f"{sheet.title}: what predicts test accuracy", caption, figure)
+
+
+def envelope(available: np.ndarray, everywhere: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least rising function that no feature lies above."""
+    order = available.argsort()
+    return available[order], np.maximum.accumulate(everywhere[order])
+
+
+def expansion_plot(sheet: Sheet, root: Path) -> Iterator[Plot]:
+    """Figure 1."""
+    targets = {
+        run.id: sheet.label(column)
+        for column in sheet.columns
+        for group in sheet.groups
+        if (group.slot.train_envs, group.target) == column
+        for run in group.runs
+    }
+    found: dict[str, list[np.ndarray]] = {}
+    bounds = []
+    for path in sorted(root.glob(f"expansion/*/{layout.EXPANSION}")):
+        with safe_open(path, "np") as file:
+            if (run_id := file.metadata()["run_id"]) in targets:
+                names = ("variation_available", "variation_all", "informativeness")
+                found.setdefault(targets[run_id], []).append(np.stack([file.get_tensor(name) for name in names]))
+                bounds.append(file.get_tensor("sup_variation_lower_bound").item())
+    for target, measures in sorted(found.items()):
+        available, everywhere, informativeness = features = np.hstack(measures)
+        figure, every_axes = panels(len(ENVELOPE_DELTAS))
+        for axes, delta in zip(every_axes, ENVELOPE_DELTAS, strict=True):
+            kept = informativeness >= delta
+            x, y, shade = features[:, kept][:, :: 1 + kept.sum() // _MAX_POINTS]
+            points = axes.scatter(x, y, c=shade, s=3, vmin=0, vmax=informativeness.max(), rasterized=True)
+            axes.step(*envelope(available[kept], everywhere[kept]), where="post", color="red")
+            axes.set(title=f"δ = {delta:g}", xlabel="V on the training domains", ylabel="V on all domains")
+            axes.set(xlim=(0, 1.05 * available.max() or 1), ylim=(0, 1.05 * everywhere.max() or 1))
+        figure.colorbar(points, ax=every_axes, label="informativeness")
+        caption = (
+            f"An analysis that reads the test domain. A point is one of {len(available):,} features of"
+            f" {len(measures)} models, and the red line is the envelope of those with informativeness δ or more."
+            " Over this dataset's models, a search over directions puts V^sup on the training domains at no less"
+            f" than {min(bounds):.2f} to {max(bounds):.2f}."
+        )
+        yield Plot(f"{sheet.title}: expansion function for {target}", caption, figure)

@@ -1,0 +1,52 @@
+"""What runs must have in common to be compared in one table."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from oodbench.core.hashing import digest
+from oodbench.core.settings import Settings
+
+NETWORK_HPARAMS = (
+    "backbone",
+    "pretrained",
+    "freeze_bn",
+    "frozen_stages",
+    "nonlinear_classifier",
+    "data_augmentation",
+    "class_balanced",
+)
+"""Hyperparameters that belong to the protocol, not to the search."""
+
+Precision = Literal["auto", "bf16", "fp32"]
+Distance = Literal["total_variation", "symmetric_kl", "l2"]
+VariationSamples = Literal["validation", "training"]
+DEFAULT_DELTA = 0.3
+MIN_BF16_IMAGE_SIZE = 17
+"""Smaller images shrink to one pixel before a strided convolution, where oneDNN's bf16 gradients are garbage."""
+
+
+class Protocol(Settings):
+    dataset: str
+    data: str
+    """The fingerprint of the images and labels."""
+    domains: list[str]
+    origin: str = "files"
+    differences: list[str] = Field(default_factory=list)
+    image_size: int | None = None
+    network: dict[str, Any]
+    steps: int | None
+    checkpoint_freq: int | None
+    first_checkpoint: int = 0
+    holdout_fraction: float
+    max_test_images: int | None = None
+    max_validation_images: int | None = None
+    precision: Precision = "fp32"
+    variation_distance: Distance = "total_variation"
+    variation_samples: VariationSamples = "validation"
+    harness: Literal["oodbench", "DomainBed"] = "oodbench"
+
+    @property
+    def key(self) -> str:
+        """Leaves out defaults, so that a field added later does not orphan finished runs."""
+        return digest(self.model_dump(exclude_defaults=True, exclude={"differences"}))
