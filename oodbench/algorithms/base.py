@@ -75,6 +75,8 @@ class Algorithm:
     device, saved and restored. Parameters that no other optimiser owns go to `self.optimizer`.
     """
 
+    revision: ClassVar[int] = 1
+    """Part of every run's id. Raise it when the algorithm's results change, so that its runs are redone."""
     space: ClassVar[Space] = {}
     """The algorithm's own hyperparameters."""
     min_domains: ClassVar[int] = 1
