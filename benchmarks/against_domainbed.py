@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import get_model_weights
 
 from benchmarks.timing import Failed, Timing, call_seconds, module, print_header, print_row, timed
-from oodbench.compute.hardware import choose_hardware
+from oodbench.compute.hardware import choose_hardware, tune_process
 from oodbench.core import layout
 
 PAPERS_ALGORITHMS = [
@@ -162,6 +162,7 @@ def _training_flops(network: str) -> int:
 
 def _limit(precision: str) -> float:
     """Operations a second in a large matrix product, as a 1 x 1 convolution or directly, whichever is faster."""
+    tune_process()
     hardware, dtype = choose_hardware(), torch.bfloat16 if precision == "bf16" else torch.float32
     size = 8192 if hardware.device.type == "cuda" else 4096
     matrix = torch.randn(size, size, dtype=dtype, device=hardware.device)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from benchmarks.timing import call_seconds, print_header, print_row
 from oodbench.algorithms import Batch
+from oodbench.compute.hardware import tune_process
 from oodbench.datasets.base import PHOTO_HPARAMS
 from oodbench.networks.featurizer import batch_norms
 from oodbench.training.models import Blueprint
@@ -59,8 +60,9 @@ def main() -> None:
     device, size = ("cuda", 32 * _DOMAINS) if torch.cuda.is_available() else ("cpu", 4 * _DOMAINS)
     images, labels = torch.rand(size, 3, _SIDE, _SIDE, device=device), torch.randint(_CLASSES, (size,), device=device)
     batch = Batch(images, labels, _DOMAINS, np.random.default_rng(0))
-    # The plain loops go first, because choosing oodbench's hardware also tunes this process.
+    # The plain loops go first, because tuning the process cannot be undone.
     plain = [rates(plain_loops(name, batch), batch) for name in names]
+    tune_process()
     print_header("Images a second", "Training, plain", "oodbench", "Ratio", "Evaluation, plain", "oodbench", "Ratio")
     for name, theirs in zip(names, plain, strict=True):
         pairs = zip(theirs, rates(our_loops(name, batch), batch), strict=True)

@@ -1,16 +1,23 @@
-"""Fitting and transferring, against the plain fp32 loops of diffusers' tutorials at equal sizes and steps."""
+"""Fitting and transferring, against the plain fp32 loops of diffusers' tutorials at equal sizes and steps.
+
+With --streamlining, oodbench's own loops with and without its cheaper passes for diffusers' blocks.
+"""
 
 import argparse
+import statistics
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from diffusers import AutoencoderKL, DDPMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel, UNet2DModel
 from torch import Tensor
 
 from benchmarks.timing import call_seconds, print_header, print_row
-from oodbench.compute.hardware import Hardware, choose_hardware
+from oodbench.compute.hardware import Hardware, choose_hardware, tune_process
 from oodbench.compute.snapshots import Snapshots
 from oodbench.diffusion.ddpm import new_ddpm
 from oodbench.diffusion.denoiser import for_inference
@@ -99,8 +106,8 @@ class Plain:
 
 
 class Ours:
-    def __init__(self, case: Case, _device: torch.device) -> None:
-        self.settings, self.hardware = case.settings, choose_hardware()
+    def __init__(self, case: Case, _device: torch.device, precision: str = "auto") -> None:
+        self.settings, self.hardware = case.settings, choose_hardware(precision)
         self.denoiser = new_denoiser(case.settings, 3, 0, self.hardware)
 
     def fit(self, images: Tensor, steps: int) -> None:
@@ -129,17 +136,62 @@ def rates(kind: type[Plain | Ours], case: Case, device: torch.device) -> tuple[f
     return steps * len(batch) / fitting, len(images) / transferring
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stable_diffusion", help="a pipeline to time too; see benchmarks.random_stable_diffusion")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    chosen = cases(device.type == "cuda", parser.parse_args().stable_diffusion)
-    # The plain loops go first, because choosing oodbench's hardware also tunes this process.
+def compare_with_plain(chosen: list[Case], device: torch.device) -> None:
+    # The plain loops go first, because tuning the process cannot be undone.
     plain = [rates(Plain, case, device) for case in chosen]
+    tune_process()
     print_header("Images a second", "Plain diffusers", "oodbench", "Ratio")
     for case, theirs in zip(chosen, plain, strict=True):
         for work, slow, fast in zip(("Fitting", "Transferring"), theirs, rates(Ours, case, device), strict=True):
             print_row(f"{work}, {case.name}", f"{slow:,.1f}", f"{fast:,.1f}", f"{fast / slow:.1f}x")
+
+
+def without_streamlining(case: Case, device: torch.device, precision: str) -> Ours:
+    with mock.patch(f"oodbench.diffusion.{case.settings.kind}.streamline"):
+        return Ours(case, device, precision)
+
+
+def seconds(work: Callable[[Ours], None], loops: Ours) -> float:
+    """On a CPU, the time that this process computed, which other programs disturb less."""
+    started = time.process_time()
+    elapsed = call_seconds(lambda: work(loops))
+    return elapsed if loops.hardware.device.type == "cuda" else time.process_time() - started
+
+
+def compare_streamlining(case: Case, device: torch.device, precision: str, repeats: int) -> None:
+    """The two take turns, so that a change in the machine's load meets both."""
+    pair = without_streamlining(case, device, precision), Ours(case, device, precision)
+    on_gpu = device.type == "cuda"
+    steps, count = (case.settings.steps, case.n_transfers) if on_gpu else (2, case.transfer_batch // 2)
+    batch, images = case.images(case.settings.batch_size, device), case.images(count, device)
+    for name, n_images, work in [
+        ("Fitting", steps * len(batch), lambda loops: loops.fit(batch, steps)),
+        ("Transferring", count, lambda loops: loops.transfer(images, case.transfer_batch)),
+    ]:
+        # The first round loads the kernels.
+        rounds = [[seconds(work, loops) for loops in pair] for _ in range(1 + repeats)][1:]
+        medians = [f"{n_images / statistics.median(times):,.1f}" for times in zip(*rounds, strict=True)]
+        ratios = [slow / fast for slow, fast in rounds]
+        spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        print_row(f"{name}, {case.name}, {pair[0].hardware.precision}", *medians, spread)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stable_diffusion", help="a pipeline to time too; see benchmarks.random_stable_diffusion")
+    parser.add_argument("--streamlining", action="store_true", help="compare with and without the cheaper passes")
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto", help="with --streamlining")
+    parser.add_argument("--repeats", type=int, default=5, help="with --streamlining")
+    args = parser.parse_args()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    chosen = cases(device.type == "cuda", args.stable_diffusion)
+    if not args.streamlining:
+        compare_with_plain(chosen, device)
+        return
+    tune_process()
+    print_header("Images a second", "Diffusers' passes", "Streamlined", "Median ratio (range)")
+    for case in chosen:
+        compare_streamlining(case, device, args.precision, args.repeats)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
@@ -37,15 +36,23 @@ def choose_hardware(precision: str = "auto") -> Hardware:
     """The first visible GPU, else the CPU. `auto` means bf16 only where it is native."""
     if torch.cuda.is_available():
         torch.cuda.init()
-        torch.backends.cudnn.deterministic = True
         device, native = torch.device("cuda"), torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        _keep_freed_memory()
         device, native = torch.device("cpu"), torch.cpu._is_avx512_bf16_supported()
     return Hardware(device, bf16=native if precision == "auto" else precision == "bf16")
 
 
-@cache
+def tune_process() -> None:
+    """Make a GPU's convolutions repeatable, or a CPU's steps faster. Calling it again is harmless.
+
+    The settings hold for the whole process, so call it only in oodbench's own: workers and commands.
+    """
+    if torch.cuda.is_available():
+        torch.backends.cudnn.deterministic = True
+    else:
+        _keep_freed_memory()
+
+
 def _keep_freed_memory() -> None:
     """By default glibc hands large blocks back to the kernel, and each step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
