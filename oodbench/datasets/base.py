@@ -11,6 +11,8 @@ import numpy as np
 from pydantic import Field
 
 from oodbench.core.errors import UserError, unknown
+from oodbench.core.hashing import digest
+from oodbench.core.plugins import code_version
 from oodbench.core.registry import Registry
 from oodbench.core.settings import Settings
 from oodbench.hparams import Hparam, Space, choice, log2_uniform, log10_uniform, with_defaults
@@ -131,6 +133,13 @@ class Dataset:
 
 
 DATASETS: Registry[Dataset] = Registry("dataset")
+
+
+def generated_fingerprint(dataset: Dataset, inputs: str, parameters: dict[str, Any], published: dict[str, Any]) -> str:
+    """`inputs`, mixed with a plug-in's code and with whichever parameters are not the published ones."""
+    changes = {name: value for name, value in parameters.items() if value != published.get(name)}
+    code = code_version(type(dataset))
+    return digest(inputs, changes, code) if changes or code else inputs
 
 
 def name_key(name: str) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
-from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from oodbench.compute.hardware import Hardware
@@ -15,6 +14,7 @@ from oodbench.core.errors import UserError
 from oodbench.diffusion.denoiser import TrainableDenoiser
 from oodbench.diffusion.settings import DDPMSettings
 from oodbench.diffusion.streamlining import streamline
+from oodbench.diffusion.weights import denoiser_folder
 
 _REFERENCE_STEPS = 1000
 _LARGEST_REPLAYED_MAP = 2**25
@@ -79,9 +79,7 @@ def new_ddpm(settings: DDPMSettings, channels: int, image_size: int, hardware: H
 
 def load_ddpm(model: str | Path, hardware: Hardware, image_size: int | None = None) -> DDPM:
     """A pipeline's folder or hub id. The first ones kept everything at the top instead of in subfolders."""
-    folder = Path(
-        model if Path(model).is_dir() else snapshot_download(str(model), allow_patterns=["*.json", "*.safetensors"])
-    )
+    folder = denoiser_folder(model)
     unet_folder, scheduler_folder = (
         folder / part if (folder / part).is_dir() else folder for part in ("unet", "scheduler")
     )

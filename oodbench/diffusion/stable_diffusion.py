@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
-from huggingface_hub import file_exists
 from torch import Tensor
 
 from oodbench.compute import interruption
@@ -18,8 +17,8 @@ from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.diffusion.denoiser import Denoiser, PixelSource, TrainableDenoiser, for_inference, signed
 from oodbench.diffusion.settings import StableDiffusionSettings
 from oodbench.diffusion.streamlining import streamline
+from oodbench.diffusion.weights import LORA_FILE, denoiser_folder
 
-_LORA_FILE = "pytorch_lora_weights.safetensors"
 _LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
 
 
@@ -35,14 +34,15 @@ class _Base:
     def load(cls, model: str, hardware: Hardware) -> "_Base":
         from transformers import CLIPTextModel, CLIPTokenizer
 
-        tokenizer = CLIPTokenizer.from_pretrained(model, subfolder="tokenizer")
+        folder = denoiser_folder(model)
+        tokenizer = CLIPTokenizer.from_pretrained(folder, subfolder="tokenizer")
         tokens = tokenizer("", padding="max_length", max_length=tokenizer.model_max_length, return_tensors="pt")
-        encoder = CLIPTextModel.from_pretrained(model, subfolder="text_encoder", use_safetensors=True)
+        encoder = CLIPTextModel.from_pretrained(folder, subfolder="text_encoder", use_safetensors=True)
         with torch.no_grad():
             empty_prompt = encoder(tokens.input_ids)[0].to(hardware.device, torch.float32)
-        vae = for_inference(AutoencoderKL.from_pretrained(model, subfolder="vae", use_safetensors=True), hardware)
+        vae = for_inference(AutoencoderKL.from_pretrained(folder, subfolder="vae", use_safetensors=True), hardware)
         streamline(vae)
-        return cls(vae, empty_prompt, DDPMScheduler.from_pretrained(model, subfolder="scheduler").config)
+        return cls(vae, empty_prompt, DDPMScheduler.from_pretrained(folder, subfolder="scheduler").config)
 
 
 class StableDiffusion(TrainableDenoiser):
@@ -101,7 +101,7 @@ class StableDiffusion(TrainableDenoiser):
 
 
 def _load_unet(model: str) -> Any:
-    return UNet2DConditionModel.from_pretrained(model, subfolder="unet", use_safetensors=True)
+    return UNet2DConditionModel.from_pretrained(denoiser_folder(model), subfolder="unet", use_safetensors=True)
 
 
 def new_stable_diffusion(settings: StableDiffusionSettings, hardware: Hardware) -> StableDiffusion:
@@ -124,8 +124,8 @@ def load_stable_diffusion(
     shared_unet = None
     denoisers: dict[str, StableDiffusion] = {}
     for number, (name, model) in enumerate(models.items()):
-        is_lora = Path(model, _LORA_FILE).exists() if Path(model).is_dir() else file_exists(model, _LORA_FILE)
-        is_pipeline = Path(model, "vae").is_dir() or not Path(model).is_dir()
+        folder = denoiser_folder(model)
+        is_lora, is_pipeline = (folder / LORA_FILE).exists(), (folder / "vae").is_dir()
         base = model if is_pipeline and not is_lora else settings.pretrained
         if base not in bases:
             bases[base] = _Base.load(base, hardware)
@@ -134,7 +134,7 @@ def load_stable_diffusion(
             unet = shared_unet = shared_unet or _load_unet(settings.pretrained)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")  # Several adapters are the point.
-                unet.load_lora_adapter(model, prefix="unet", weight_name=_LORA_FILE, adapter_name=adapter)
+                unet.load_lora_adapter(str(folder), prefix="unet", weight_name=LORA_FILE, adapter_name=adapter)
         else:
             unet = _load_unet(model)
         denoisers[name] = StableDiffusion(

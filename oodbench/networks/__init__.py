@@ -1,6 +1,8 @@
 """Featurizers and heads. This file imports no torch, so that planning can check a backbone's name."""
 
 import importlib.metadata
+import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -24,7 +26,7 @@ def check_backbone(name: str, pretrained: bool, cache_dir: Path) -> None:
     if name in PARAMETER_COUNTS or name.startswith(("hf-hub:", "local-dir:")):
         return
     accepted = cache_dir / "backbones" / digest(name, pretrained, importlib.metadata.version("timm"))
-    if accepted.exists():
+    if os.path.exists(accepted):
         return
     import timm
 
@@ -32,5 +34,6 @@ def check_backbone(name: str, pretrained: bool, cache_dir: Path) -> None:
     valid = {*with_weights, *(tagged.partition(".")[0] for tagged in with_weights), *SMALL_CNNS}
     if name not in valid and (pretrained or not timm.is_model(name)):
         raise unknown("pretrained backbone" if timm.is_model(name) else "backbone", name, valid)
-    accepted.parent.mkdir(parents=True, exist_ok=True)
-    accepted.touch()
+    with suppress(OSError):  # The cache may be read-only.
+        accepted.parent.mkdir(parents=True, exist_ok=True)
+        accepted.touch()

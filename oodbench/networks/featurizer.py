@@ -13,6 +13,7 @@ from oodbench.core.errors import UserError
 from oodbench.hparams import Hparams
 from oodbench.networks import SMALL_CNNS, small
 from oodbench.networks.folding import fold_frozen_batch_norm
+from oodbench.networks.weights import backbone_files
 
 StageHook = Callable[[int, Tensor], Tensor | None]
 
@@ -114,11 +115,16 @@ def _create_backbone(hparams: Hparams, channels: int, image_size: int) -> tuple[
         return getattr(small, name)(channels), [0.0], [1.0]
     import timm
 
+    files = backbone_files(name, hparams["pretrained"])
+    if files.config:
+        name = f"local-dir:{files.config.parent}"
     create = partial(timm.create_model, name, num_classes=0, in_chans=channels)
     # A model from a folder or the hub states its size only once it exists.
     config = vars(timm.models.get_pretrained_cfg(name)) if timm.is_model(name) else create().pretrained_cfg
     size = {"img_size": image_size} if config.get("fixed_input_size") else {}
-    backbone = create(pretrained=hparams["pretrained"], **size)
+    # With no source of its own, timm reads this file and no other.
+    overlay = {"source": "", "file": str(files.weights), "custom_load": files.custom_load} if files.weights else None
+    backbone = create(pretrained=hparams["pretrained"], pretrained_cfg_overlay=overlay, **size)
     return backbone, backbone.pretrained_cfg["mean"], backbone.pretrained_cfg["std"]
 
 

@@ -15,7 +15,16 @@ from pydantic import Field
 from oodbench.core.deferred import torch
 from oodbench.core.errors import UserError
 from oodbench.core.hashing import digest, file_checksum, seed_hash
-from oodbench.datasets.base import DATASETS, SMALL_IMAGE_HPARAMS, Contents, Dataset, DatasetOptions, DatasetRef, Domain
+from oodbench.datasets.base import (
+    DATASETS,
+    SMALL_IMAGE_HPARAMS,
+    Contents,
+    Dataset,
+    DatasetOptions,
+    DatasetRef,
+    Domain,
+    generated_fingerprint,
+)
 from oodbench.datasets.reading import layouts
 from oodbench.hparams import Hparam, Space, log10_uniform, with_defaults
 
@@ -28,6 +37,8 @@ SPLIT_FILE = "train_test_val_split.pt"
 _SQUARE_HALF_SIDE = 9.6
 _ELLIPSE_SEMI_AXES = (12.8, 7.2)
 _PIXEL_CENTRES = np.arange(SIDE, dtype=np.float32) + 0.5
+_PUBLISHED = {"side": 64, "factors": (2, 6, 40, 32, 32), "square": 9.6, "ellipse": (12.8, 7.2)}
+"""Written out apart from the constants, so that a change to those changes the fingerprint."""
 
 
 def render(sprite: int) -> np.ndarray:
@@ -89,7 +100,10 @@ class CdSprites(Dataset):
             sprites, origin = _read_sprites(sprites_file, split_file, random), "the Fish authors' files"
 
         checksums = [file and file_checksum(file) for file in (palette_file, sprites_file, split_file)]
-        fingerprint = digest(self.name, self.options.images_per_domain, checksums)
+        inputs = digest(self.name, self.options.images_per_domain, checksums)
+        geometry = {"side": SIDE, "factors": FACTORS, "square": _SQUARE_HALF_SIDE, "ellipse": _ELLIPSE_SEMI_AXES}
+        parameters = {**geometry, "name": f"CdSprites-{self.n_sources}"}
+        fingerprint = generated_fingerprint(self, inputs, parameters, {**_PUBLISHED, "name": self.name})
         colours = (palette * 255).round().astype(np.uint8)
         share = len(sprites.order) // len(self.domain_names)
         domains = []

@@ -4,17 +4,23 @@ import gzip
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from oodbench.core.errors import UserError
 from oodbench.core.hashing import digest, seed_hash
-from oodbench.datasets.base import DATASETS, SMALL_IMAGE_HPARAMS, Contents, Dataset, Domain
+from oodbench.datasets.base import DATASETS, SMALL_IMAGE_HPARAMS, Contents, Dataset, Domain, generated_fingerprint
 from oodbench.datasets.reading import layouts
 
 _SIDE = 28
 _DIGITS = 70_000
+_PUBLISHED = {
+    "ColoredMNIST": {"domains": 3, "label_noise": 0.25, "colour_noise": [0.1, 0.2, 0.9]},
+    "RotatedMNIST": {"domains": 6, "angles": ["0", "15", "30", "45", "60", "75"]},
+}
+"""Written out apart from the classes, so that a change to those changes the fingerprint."""
 Reader = Callable[[int], np.ndarray]
 
 
@@ -31,9 +37,14 @@ class _MNISTDomains(Dataset):
     ) -> tuple[np.ndarray, Reader]:
         raise NotImplementedError
 
+    def parameters(self) -> dict[str, Any]:
+        """What the images and labels depend on, besides the digits and the trial."""
+        return {"domains": len(self.domain_names)}
+
     def load(self, trial_seed: int) -> Contents:
         images, digits = _read_digits(self.data_dir)
-        fingerprint = digest(self.name, hashlib.sha256(images.tobytes() + digits.tobytes()).hexdigest())
+        inputs = digest(self.name, hashlib.sha256(images.tobytes() + digits.tobytes()).hexdigest())
+        fingerprint = generated_fingerprint(self, inputs, self.parameters(), _PUBLISHED.get(self.name, {}))
         random = np.random.RandomState(seed_hash(self.name, trial_seed))
         order = random.permutation(len(digits))
         domains = []
@@ -57,6 +68,10 @@ class ColoredMNIST(_MNISTDomains):
     label_noise = 0.25
     colour_noise = (0.1, 0.2, 0.9)
 
+    def parameters(self) -> dict[str, Any]:
+        noise = {"label_noise": float(self.label_noise), "colour_noise": list(map(float, self.colour_noise))}
+        return super().parameters() | noise
+
     def make_domain(
         self, env: int, images: np.ndarray, digits: np.ndarray, random: np.random.RandomState
     ) -> tuple[np.ndarray, Reader]:
@@ -74,6 +89,9 @@ class RotatedMNIST(_MNISTDomains):
     classes = tuple("0123456789")
     expected_sizes = (_DIGITS // 6,) * 6
     channels = 1
+
+    def parameters(self) -> dict[str, Any]:
+        return super().parameters() | {"angles": list(self.domain_names)}
 
     def make_domain(
         self, env: int, images: np.ndarray, digits: np.ndarray, random: np.random.RandomState
