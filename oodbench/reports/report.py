@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from oodbench.core.errors import unknown
 from oodbench.core.files import safe_name, whole
-from oodbench.reports.formats import plain
 from oodbench.reports.formats.escaping import csv_text
+from oodbench.reports.formats.latex import as_latex
+from oodbench.reports.formats.markdown import as_markdown
+from oodbench.reports.formats.text import as_text
 from oodbench.reports.sheets import Cell, Column, Sheet, Spread, make_sheets
 from oodbench.reports.tables import accuracy, details
 from oodbench.reports.tables.published import published_table
@@ -151,7 +153,7 @@ class Report:
             return as_html(
                 self.collection.root.resolve().name, self.tables(), self.detail_tables(), self.plots(), notes
             )
-        writers = {"text": plain.as_text, "markdown": plain.as_markdown, "latex": plain.as_latex}
+        writers = {"text": as_text, "markdown": as_markdown, "latex": as_latex}
         if output_format not in writers:
             raise unknown("format", output_format, FORMATS)
         return writers[output_format](self.tables() + (self.detail_tables() if with_details else []), notes)
