@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from oodbench.core.sources import Module, is_built_in, locate, source_text, with
 
 ENTRY_POINT_GROUP = "oodbench.plugins"
 _FILE_PREFIX = "oodbench_plugin_"
+_imports: dict[Module, list[Module]] = {}
+"""The user's modules behind each loaded plug-in file."""
 
 
 def load_plugins(paths: Iterable[str | Path]) -> None:
@@ -29,6 +31,8 @@ def code_version(cls: type | Callable[..., Any]) -> str | None:
 
     It covers the file, the files of the base classes, and the user's own modules that these import.
     """
+    if isinstance(cls, partial):  # It would pass for part of the standard library.
+        raise UserError("a functools.partial has no source to identify it by; write a function that makes the call")
     own = _module_of(cls)
     if own is None:
         return None
@@ -38,6 +42,11 @@ def code_version(cls: type | Callable[..., Any]) -> str | None:
         extends_ours = any(parent.__module__.startswith("oodbench.") for parent in base.__mro__)
         if module and module not in texts and (extends_ours or not module.is_installed):
             texts |= _sources(module)
+    if getattr(sys.modules[own.name], getattr(cls, "__name__", ""), None) is not cls:
+        # A function made it, with arguments that may come from any plug-in that imports that function.
+        for plugin, imported in _imports.items():
+            if own in imported:
+                texts |= _sources(plugin)
     others = {(_label(module), text) for module, text in texts.items() if not own.is_at(module.file)}
     return digest(texts[own], *sorted(others))
 
@@ -86,7 +95,8 @@ def _load_file(path: Path) -> None:
             sys.modules.setdefault(module.name, loaded)
     if plugin.name not in sys.modules:
         importlib.import_module(plugin.name)
-        _sources(plugin)  # It may have extended sys.path, and so have found more modules.
+        # Read again, because it may have extended sys.path and so have found more modules.
+        _imports[plugin] = list(_sources(plugin))
 
 
 def _name_for(path: Path) -> str:

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from oodbench.compute import interruption
 from oodbench.compute.machine import available_cores, memory_bytes
 from oodbench.core.files import whole, write_text
+from oodbench.core.scratch import remove_abandoned
 from oodbench.datasets.base import Contents, Dataset, Domain
 from oodbench.datasets.reading.decoding import resize
 
@@ -43,6 +44,7 @@ class ImageCache:
     def __init__(self, dataset: Dataset, contents: Contents) -> None:
         self._folder = Path(dataset.ref.cache_dir, "images")
         self._folder.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(self._folder)
         self._channels = dataset.channels
         self._image_size = dataset.image_size
         self._n_images = sum(map(len, contents.domains))
