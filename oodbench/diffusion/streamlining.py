@@ -65,7 +65,7 @@ def _replace_passes(network: nn.Module) -> None:
                 block.forward = partial(_upsampled, block)
             elif _is_plain_attention(block):
                 block.forward = partial(_attended, block)
-            elif type(block.conv_norm_out) is nn.GroupNorm and type(block.conv_act) is nn.SiLU:
+            elif type(getattr(block, "conv_norm_out", None)) is nn.GroupNorm and type(block.conv_act) is nn.SiLU:
                 block.conv_norm_out.forward = partial(normalised_silu, block.conv_norm_out)
                 block.conv_act = nn.Identity()
 
