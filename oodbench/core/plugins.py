@@ -54,7 +54,7 @@ def code_version(cls: type | Callable[..., Any]) -> str | None:
 def file_version(cls: type | Callable[..., Any]) -> str | None:
     """The identity of the file alone, which is what format 1 recorded. None for built-in classes."""
     own = _module_of(cls)
-    return own and digest(source_text(own))
+    return digest(source_text(own)) if own else None
 
 
 @cache
