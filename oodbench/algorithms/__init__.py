@@ -3,7 +3,8 @@
 import importlib
 import pkgutil
 
-from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Task
+from oodbench.algorithms.base import ALGORITHMS, Algorithm
+from oodbench.algorithms.inputs import Batch, Task
 
 __all__ = ["ALGORITHMS", "Algorithm", "Batch", "Task"]
 

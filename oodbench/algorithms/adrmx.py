@@ -55,14 +55,15 @@ class ADRMX(Algorithm):
         return {"order": penalties.shuffled_within_class(batch)}
 
     def phase(self) -> bool:
+        """Whether it is the discriminator's turn."""
         return is_discriminator_step(self)
 
     def train_step(self, batch: Batch) -> Logs:
-        with torch.set_grad_enabled(not is_discriminator_step(self)):
+        with torch.set_grad_enabled(not self.phase()):
             label_features, domain_features = self.featurizer(batch.x), self.domain_featurizer(batch.x)
         invariant = label_features - domain_features
         discriminator_loss = F.cross_entropy(self.discriminator(invariant), batch.domains)
-        if is_discriminator_step(self):
+        if self.phase():
             self.descend(discriminator_loss, self.discriminator_optimizer)
             return {"loss_disc": discriminator_loss}
 

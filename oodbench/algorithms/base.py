@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
-import numpy as np
-
+from oodbench.algorithms import assembly, state
+from oodbench.algorithms.inputs import Batch, Task
 from oodbench.core.deferred import F, nn, torch
 from oodbench.core.errors import UserError
 from oodbench.core.registry import Registry
@@ -24,59 +26,17 @@ Logs: TypeAlias = "dict[str, torch.Tensor]"
 Objective: TypeAlias = "tuple[torch.Tensor, Logs]"
 
 
-@dataclass(frozen=True)
-class Task:
-    n_classes: int
-    n_domains: int
-    channels: int
-    make_featurizer: Callable[[int], Featurizer]
-    """Builds a featurizer for images with that many channels."""
-    device: torch.device
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Equally many images from each training domain, one domain after another."""
-
-    x: torch.Tensor
-    y: torch.Tensor
-    n_domains: int
-    random: np.random.Generator
-    """This step's random stream."""
-    draws: dict[str, torch.Tensor] = field(default_factory=dict)
-    """What the algorithm's `draw` returned, on the device."""
-
-    def by_domain(self, rows: torch.Tensor) -> torch.Tensor:
-        """[n, ...] as [domain, image, ...]."""
-        return rows.unflatten(0, (self.n_domains, -1))
-
-    def split(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        return list(zip(self.by_domain(self.x), self.by_domain(self.y), strict=True))
-
-    @property
-    def domains(self) -> torch.Tensor:
-        return torch.arange(len(self.y), device=self.y.device) // (len(self.y) // self.n_domains)
-
-    def risks(self, logits: torch.Tensor) -> torch.Tensor:
-        """Each domain's mean cross-entropy."""
-        return self.by_domain(F.cross_entropy(logits, self.y, reduction="none")).mean(dim=1)
-
-    def tensor(self, values: Any) -> torch.Tensor:
-        """Host numbers on the batch's device, without waiting for it."""
-        tensor = values if isinstance(values, torch.Tensor) else torch.as_tensor(np.asarray(values))
-        return tensor.to(self.x.device, self.x.dtype if tensor.is_floating_point() else None, non_blocking=True)
-
-
 class Algorithm:
     """Most algorithms write `objective` and nothing else.
 
-    Modules, tensors, optimisers and numbers that `build` assigns to attributes are moved to the
-    device, saved and restored. Parameters that no other optimiser owns go to `self.optimizer`.
+    What `build` assigns to attributes is moved to the device, saved and restored. docs/extending.md has the rules.
     """
 
     revision: ClassVar[int] = 1
-    """Part of every run's id. Raise it when the algorithm's results change, so that its runs are redone."""
+    """Part of every run's id. Raise it when the algorithm's results change, so that its runs are redone.
+
+    A subclass runs its parents' code, so their raises are added to its own."""
+    _raises: ClassVar[int] = revision - 1
     space: ClassVar[Space] = {}
     """The algorithm's own hyperparameters."""
     min_domains: ClassVar[int] = 1
@@ -89,25 +49,60 @@ class Algorithm:
     def __init_subclass__(cls) -> None:
         # A parent cannot make that promise for code that it has not seen.
         cls.replayable = vars(cls).get("replayable", False)
+        cls._raises = vars(cls).get("revision", 1) - 1
+        cls.revision = 1 + sum(vars(ancestor).get("_raises", 0) for ancestor in cls.__mro__)
 
     def __init__(self, task: Task, hparams: Hparams) -> None:
         self.task = task
         self.hparams = hparams
-        self.step = 0
+        self._step, self._step_is_hidden = 0, False
         self.switches: set[int] = set()
         """The steps at which an annealed weight changes."""
+        self._default_optimizer: torch.optim.Optimizer | None = None
         self.featurizer = self.make_featurizer()
         self.n_features = self.featurizer.n_outputs
         self.classifier = self.make_classifier()
         self.build()
-        for module in self.attributes(nn.Module).values():
-            module.to(task.device, task.dtype)
-        for tensor in self.attributes(torch.Tensor).values():
-            tensor.data = tensor.data.to(task.device, task.dtype if tensor.is_floating_point() else None)
-        optimizers = self.attributes(torch.optim.Optimizer).values()
-        owned = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
-        everything = [*self.modules().parameters(), *self.attributes(nn.Parameter).values()]
-        self.optimizer = self.make_optimizer([p for p in everything if p.requires_grad and p not in owned])
+        assembly.check_default_optimizer(self)
+        assembly.move_to_device(self)
+        self.optimizer = self.optimizer  # Makes the default one, unless build() assigned or read it.
+        assembly.check_built(self)
+        self._frozen_in_build = {name for name, p in self.named_parameters().items() if not p.requires_grad}
+        self._built = state.contents(self)
+        """The objects that a new instance has, which are those that a resumed run can fill."""
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The main optimiser. By default it takes the parameters that no other one holds."""
+        left: list[Any] = list(assembly.unowned_parameters(self).values())
+        # Torch accepts an empty group, but no empty list.
+        self._default_optimizer = self.make_optimizer(left or [{"params": []}])
+        return self._default_optimizer
+
+    @property
+    def step(self) -> int:
+        """How many steps have been taken."""
+        if self._step_is_hidden:
+            raise UserError(
+                f"{type(self).__name__} is replayable, and a replay would freeze self.step. Use self.annealed() or "
+                "self.phase(), return what depends on the step from draw(), or set replayable = False"
+            )
+        return self._step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._step = step
+
+    @contextmanager
+    def step_hidden(self) -> Iterator[None]:
+        """For code that may be replayed: it learns of the step only through `phase` and `annealed`."""
+        phase = self.phase()
+        vars(self).update(phase=lambda: phase, _step_is_hidden=True)
+        try:
+            yield
+        finally:
+            del vars(self)["phase"]
+            self._step_is_hidden = False
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:
@@ -155,14 +150,20 @@ class Algorithm:
 
     def train_step(self, batch: Batch) -> Logs:
         """Override this instead of `objective` when a step is more than one descent."""
-        loss, logs = _checked(self.objective(batch))
-        self.descend(loss)
+        # A subclass with a train_step of its own steps its other optimisers there.
+        is_whole_step = type(self).train_step is Algorithm.train_step
+        others = [other for other in self.optimizers().values() if is_whole_step and other is not self.optimizer]
+        with ExitStack() as hooks:
+            for other in others:
+                hooks.enter_context(other.register_step_pre_hook(_refuse_step_in_objective))
+            loss, logs = _checked(self.objective(batch))
+        _descend(loss, [self.optimizer, *others])
         return logs
 
     def update(self, batch: Batch) -> Logs:
         logs = self.train_step(self.with_draws(batch))
         self.step += 1
-        return {name: value.detach() for name, value in logs.items()}
+        return detached(logs)
 
     def with_draws(self, batch: Batch) -> Batch:
         return replace(batch, draws={name: batch.tensor(values) for name, values in self.draw(batch).items()})
@@ -180,10 +181,7 @@ class Algorithm:
         return F.cross_entropy(self.forward(x)[1], y)
 
     def descend(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer | None = None) -> None:
-        optimizer = optimizer or self.optimizer
-        loss.backward(inputs=parameters_of(optimizer))
-        optimizer.step()
-        optimizer.zero_grad()
+        _descend(loss, [optimizer or self.optimizer])
 
     def gradients(self, loss: torch.Tensor, create_graph: bool = False) -> list[torch.Tensor]:
         parameters = parameters_of(self.optimizer)
@@ -200,14 +198,33 @@ class Algorithm:
     def annealed(self, at: int, before: float, after: float, new_lr: float | None = None) -> float:
         """A weight that switches at step `at`. Adam restarts there, as the gradients' scale jumps."""
         self.switches.add(at)
-        if self.step == at:
+        if self._step == at:
             self.optimizer.state.clear()
             for group in self.optimizer.param_groups:
                 group["lr"] = group["lr"] if new_lr is None else new_lr
-        return before if self.step < at else after
+        return before if self._step < at else after
 
     def modules(self) -> nn.ModuleDict:
         return nn.ModuleDict(self.attributes(nn.Module))
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        return {**dict(self.modules().named_parameters()), **self.attributes(nn.Parameter)}
+
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """Each one once, including those in lists and dicts."""
+        kind = torch.optim.Optimizer
+        paths = {value: path for path, value in reversed(state.contents(self).items()) if isinstance(value, kind)}
+        return {path: optimizer for optimizer, path in reversed(paths.items())}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Every module in evaluation mode, and afterwards in the mode that it had."""
+        modes = {module: module.training for module in self.modules().modules()}
+        self.modules().eval()
+        try:
+            yield
+        finally:
+            state.set_modes(modes)
 
     def weights(self) -> dict[str, torch.Tensor]:
         """What prediction needs. The tensors are the live ones, not copies."""
@@ -226,21 +243,10 @@ class Algorithm:
 
     def state_dict(self) -> dict[str, Any]:
         """What training needs to go on exactly."""
-        optimizers = self.attributes(torch.optim.Optimizer)
-        scalars = {name: value.item() for name, value in vars(self).items() if isinstance(value, np.generic)}
-        return {
-            "weights": self.weights(),
-            "optimizers": {name: optimizer.state_dict() for name, optimizer in optimizers.items()},
-            "numbers": {**self.attributes(int), **self.attributes(float), **scalars},
-        }
+        return state.training_state(self)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        from oodbench.compute.tensor_files import load_optimizer
-
-        self.load_weights(state["weights"])
-        for name, saved in state["optimizers"].items():
-            load_optimizer(getattr(self, name), saved)
-        vars(self).update(state["numbers"])
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state.load_training_state(self, saved)
 
     def attributes(self, kind: type[T]) -> dict[str, T]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
@@ -264,8 +270,30 @@ def _checked(objective: Any) -> Objective:
     raise UserError('objective() should return the loss and a dict of tensors to log, as in: loss, {"loss": loss}')
 
 
+def detached(logs: Any) -> Logs:
+    if not isinstance(logs, dict) or not all(map(torch.is_tensor, logs.values())):
+        raise UserError('train_step() should return a dict of tensors to log, as in: {"loss": loss}')
+    return {name: value.detach() for name, value in logs.items()}
+
+
+def _descend(loss: torch.Tensor, optimizers: list[torch.optim.Optimizer]) -> None:
+    parameters = dict.fromkeys(parameter for optimizer in optimizers for parameter in parameters_of(optimizer))
+    if not parameters:
+        raise UserError("the optimiser has no parameter to train; name one that has, as in descend(loss, optimizer)")
+    loss.backward(inputs=list(parameters))
+    for optimizer in optimizers:
+        optimizer.step()
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+
+
+def _refuse_step_in_objective(*_: Any) -> None:
+    raise UserError("every optimiser descends objective()'s loss; to step one yourself, write train_step(self, batch)")
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """Those that are not frozen."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
 
 
 ALGORITHMS: Registry[Algorithm] = Registry("algorithm")

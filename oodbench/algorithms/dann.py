@@ -57,10 +57,11 @@ class DANN(Algorithm):
         return losses.mean()
 
     def phase(self) -> bool:
+        """Whether it is the discriminator's turn."""
         return is_discriminator_step(self)
 
     def train_step(self, batch: Batch) -> Logs:
-        if is_discriminator_step(self):
+        if self.phase():
             with torch.no_grad():
                 features = self.featurizer(batch.x)
             loss = self._discriminator_loss(batch, features)

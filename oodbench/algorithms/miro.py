@@ -22,7 +22,8 @@ class MIRO(Algorithm):
     replayable = True
 
     def build(self) -> None:
-        self.pretrained = copy.deepcopy(self.featurizer).requires_grad_(False)
+        self.featurizer.compiled = False  # Compiled code would not call the hooks.
+        self.pretrained = copy.deepcopy(self.featurizer).requires_grad_(False).eval()
         start = math.log(math.expm1(_INITIAL_VARIANCE - _MIN_VARIANCE))
         self.raw_variances = nn.ParameterList(torch.full((width,), start) for width in self.featurizer.stage_widths)
 
@@ -38,7 +39,7 @@ class MIRO(Algorithm):
         def keep(stage: int, maps: torch.Tensor) -> None:
             targets[stage] = maps.clone()  # Some backbones go on to change a stage's output in place.
 
-        with torch.no_grad(), self.pretrained.eval().hooked(keep):
+        with torch.no_grad(), self.pretrained.hooked(keep):
             self.pretrained(batch.x)
         terms = []
 

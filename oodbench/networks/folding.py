@@ -2,10 +2,10 @@
 
 With fixed statistics the layer is a per-channel scale and shift. Applying those to the kernel
 instead of the feature map gives the same function and gradients, and saves a pass over the map in
-each direction. Parameters and their names stay as they are.
+each direction. Parameters and their names stay as they are. A pair computes as it did before
+whenever its BatchNorm uses the batch's statistics, or either layer has been replaced or wrapped.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -31,8 +31,8 @@ def fold_frozen_batch_norm(network: nn.Module) -> None:
     for node, conv in calls.items():
         norm: Any = calls.get(next(iter(node.users))) if len(node.users) == 1 else None
         if type(conv) is nn.Conv2d and _is_plain(norm) and called.count(conv) == called.count(norm) == 1:
-            conv.forward = partial(_folded_convolution, conv, norm)  # type: ignore[method-assign]
-            norm.forward = partial(_activation_only, norm)
+            pair = _Pair(network, str(node.target), str(next(iter(node.users)).target))
+            conv.forward, norm.forward = pair.convolve, pair.normalise  # type: ignore[method-assign, assignment]
 
 
 def _is_plain(norm: nn.Module | None) -> bool:
@@ -40,15 +40,38 @@ def _is_plain(norm: nn.Module | None) -> bool:
     return known and isinstance(norm, nn.BatchNorm2d) and norm.affine and norm.track_running_stats
 
 
-def _folded_convolution(conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
-    assert norm.running_mean is not None and norm.running_var is not None
-    scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-    offset = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
-    return conv._conv_forward(x, conv.weight * scale[:, None, None, None], norm.bias + offset * scale)
+def _links(module: nn.Module, path: str) -> list[tuple[nn.Module, str, nn.Module]]:
+    """Each parent on the path, with its child's name and the child."""
+    name, _, rest = path.partition(".")
+    child = module.get_submodule(name)
+    return [(module, name, child), *(_links(child, rest) if rest else [])]
 
 
-def _activation_only(norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
-    """Timm's BatchNormAct2d holds its dropout and activation as children."""
-    for child in norm.children():
-        x = child(x)
-    return x
+class _Pair:
+    """The two layers' forward methods. A deep copy of the network gets pairs of its own."""
+
+    def __init__(self, network: nn.Module, conv_path: str, norm_path: str) -> None:
+        self.conv: Any = network.get_submodule(conv_path)
+        self.norm: Any = network.get_submodule(norm_path)
+        conv_links, norm_links = _links(network, conv_path), _links(network, norm_path)
+        self.links = [link for link in conv_links + norm_links if (link in conv_links) != (link in norm_links)]
+        """From the module that holds both layers down to each."""
+
+    def is_folded(self) -> bool:
+        frozen = not self.norm.training and self.norm.running_mean is not None
+        return frozen and all(parent._modules.get(name) is child for parent, name, child in self.links)
+
+    def convolve(self, x: Tensor) -> Tensor:
+        conv, norm = self.conv, self.norm
+        if not self.is_folded():
+            return nn.Conv2d.forward(conv, x)
+        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+        offset = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
+        return conv._conv_forward(x, conv.weight * scale[:, None, None, None], norm.bias + offset * scale)
+
+    def normalise(self, x: Tensor) -> Tensor:
+        if not self.is_folded():
+            return type(self.norm).forward(self.norm, x)
+        for child in self.norm.children():  # Timm's BatchNormAct2d holds its dropout and activation.
+            x = child(x)
+        return x

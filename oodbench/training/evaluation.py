@@ -40,7 +40,11 @@ def scored_split(data: TrialData, env: int, protocol: Protocol) -> Split:
 
 
 def score(runner: Runner, data: TrialData, env: int, indices: np.ndarray, with_features: bool = False) -> Scored:
-    runner.algorithm.modules().eval()
+    with runner.algorithm.evaluating():
+        return _score(runner, data, env, indices, with_features)
+
+
+def _score(runner: Runner, data: TrialData, env: int, indices: np.ndarray, with_features: bool) -> Scored:
     device, images = runner.algorithm.task.device, data.images(env)
     labels = torch.from_numpy(data.labels(env)[indices]).to(device)
     load_size = EVALUATION_BATCH * max(1, _PIXELS_PER_LOAD // (EVALUATION_BATCH * data.dataset.image_size**2))

@@ -5,9 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch.optim import Optimizer
 
+from oodbench.algorithms import assembly
+from oodbench.algorithms.base import parameters_of
 from oodbench.compute.snapshots import Snapshots, seed_everything
 from oodbench.core import layout, progress
 from oodbench.core.files import write_text
@@ -15,6 +16,7 @@ from oodbench.datasets.trial import TrialData
 from oodbench.training.batches import TrainingBatches
 from oodbench.training.evaluation import Diverged, evaluate, validate
 from oodbench.training.history import History
+from oodbench.training.logs import Means
 from oodbench.training.models import Blueprint
 from oodbench.training.runner import Runner
 from oodbench.training.spec import SWAD_SUFFIX, TrainSpec
@@ -40,24 +42,6 @@ def train(spec: TrainSpec, data: TrialData, folder: Path, run_id: str, snapshots
     trainer.history.prune(spare=set())
 
 
-class _Means:
-    """Running means of logged values, summed on the device so that no step waits for it."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, tuple[Tensor, int]] = {}
-
-    def add(self, values: dict[str, Tensor]) -> None:
-        for name, value in values.items():
-            total, count = self.sums.get(name, (0, 0))
-            self.sums[name] = (value + total, count + 1)
-
-    def take(self) -> dict[str, float]:
-        sums, self.sums = self.sums, {}
-        if broken := [name for name, (total, _) in sums.items() if not total.isfinite()]:
-            raise Diverged(f"its {broken[0]} is not finite")
-        return {name: total.item() / count for name, (total, count) in sums.items()}
-
-
 class _Trainer:
     def __init__(self, spec: TrainSpec, data: TrialData, folder: Path, run_id: str) -> None:
         self.spec, self.data = spec, data
@@ -78,14 +62,14 @@ class _Trainer:
         self.runner = Runner(self.algorithm)
         self.batches = TrainingBatches(data, spec.train_envs, spec.hparams, spec.seed, self.algorithm.task.device)
         self.history = History(folder, run_id, spec, blueprint, self.algorithm)
-        self.means = _Means()
+        self.means = Means()
         self.swad = None
         if spec.algorithm.endswith(SWAD_SUFFIX):
             self.swad = Swad([parameter.detach() for parameter in self.algorithm.modules().parameters()], spec.hparams)
 
     def run(self, snapshots: Snapshots) -> None:
         first = self.algorithm.step
-        self.algorithm.modules().train()
+        idle = self._idle_optimizers()
         batches = self.batches.over(range(first, self.steps))
         started = time.perf_counter()
         for step in progress.count(self.spec.algorithm, self.steps, first):
@@ -94,23 +78,40 @@ class _Trainer:
             is_checkpoint = step % self.checkpoint_freq == 0 or step == self.steps - 1
             if is_checkpoint:
                 self.hardware.synchronize()  # The mean step time covers what a GPU still has queued.
-            self.means.add({**logs, "step_time": torch.tensor(time.perf_counter() - started)})
+            self.means.add(logs, time.perf_counter() - started)
             if self.swad:
                 self.swad.add_step(step)
             if is_checkpoint:
                 self._checkpoint(step)
-                self.algorithm.modules().train()
             if step == self.steps - 1 or (self.swad and self.swad.state["over"]):
                 break
             if snapshots.offer(self.state_dict):
                 self.history.mark_snapshot()
             started = time.perf_counter()
+        if first == 0:
+            self._report_untrained(idle)
         if self.swad:
             first_averaged, last_averaged = self.swad.adopt_average()
             refresh_batch_norm(self.algorithm, self.batches.over(range(_BATCH_NORM_BATCHES)))
             self._record(self.steps - 1, swad_first_step=first_averaged, swad_last_step=last_averaged)
 
+    def _idle_optimizers(self) -> set[Optimizer]:
+        """A set that each optimiser leaves at its first step."""
+        idle = set(self.algorithm.optimizers().values())
+        for optimizer in idle:
+            optimizer.register_step_post_hook(lambda stepped, *_: idle.discard(stepped))
+        return idle
+
+    def _report_untrained(self, idle: set[Optimizer]) -> None:
+        optimizers = self.algorithm.optimizers().values()
+        trained = {p for optimizer in optimizers if optimizer not in idle for p in parameters_of(optimizer)}
+        parameters = self.algorithm.named_parameters().items()
+        if names := [name for name, parameter in parameters if parameter.requires_grad and parameter not in trained]:
+            log.warning("No optimiser took a step for the parameters of %s", assembly.owners(names))
+
     def _checkpoint(self, step: int) -> None:
+        assembly.check_thawed(self.algorithm)
+        self.algorithm.state_dict()  # Refuses what a resume would lose, without waiting for a snapshot.
         if self.swad:
             losses = [split.loss for split in validate(self.runner, self.data, self.spec)]
             self.swad.end_segment(sum(losses) / len(losses))

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from oodbench.algorithms import Algorithm, Task
+from oodbench.algorithms.state import Attributes
 from oodbench.compute.hardware import Hardware, choose_hardware
 from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.core import layout
@@ -48,9 +49,9 @@ class Blueprint:
 
 
 def save_model(path: Path, blueprint: Blueprint, algorithm: Algorithm) -> None:
-    save_tree(
-        path, {"format_version": layout.FORMAT_VERSION, "blueprint": asdict(blueprint), "weights": algorithm.weights()}
-    )
+    attributes = {name: value for name, value in Attributes(algorithm).save().items() if name != "hparams"}
+    model = {"blueprint": asdict(blueprint), "weights": algorithm.weights(), "attributes": attributes}
+    save_tree(path, {"format_version": layout.FORMAT_VERSION, **model})
 
 
 class Classifier:
@@ -66,6 +67,7 @@ class Classifier:
         self.blueprint = Blueprint(**saved["blueprint"])
         self.algorithm = replace(self.blueprint, hparams={**self.blueprint.hparams, "pretrained": False}).build()
         self.algorithm.load_weights(saved["weights"])
+        Attributes(self.algorithm).restore(saved.get("attributes", {}))  # Format 1 has none.
         self.algorithm.modules().eval()
         self.device = self.algorithm.task.device
 

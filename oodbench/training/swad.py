@@ -70,8 +70,8 @@ def _joined(earlier: Segment | None, later: Segment) -> Segment:
 
 @torch.no_grad()
 def refresh_batch_norm(algorithm: Algorithm, batches: Iterable[Batch]) -> None:
-    """Averaged weights have statistics that none of the averaged models had."""
-    live = [norm for norm in batch_norms(algorithm.modules().train()) if norm.training]
+    """Averaged weights have statistics that none of the averaged models had. Layers in eval() keep theirs."""
+    live = [norm for norm in batch_norms(algorithm.modules()) if norm.training]
     for norm in live:
         norm.reset_running_stats()
         norm.momentum = None

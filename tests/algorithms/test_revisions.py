@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from oodbench.algorithms import ALGORITHMS
+from oodbench.algorithms import ALGORITHMS, Algorithm
 from oodbench.compute.snapshots import seed_everything
 from tests.algorithms.toy import BUILT_IN, DELAYS, build, toy_batch, toy_hparams
 from tests.helpers import ROOT
@@ -52,6 +52,14 @@ def outputs_of(name, draw, fixed):
 def test_results_are_those_of_the_revision(name, float64):
     outputs = {f"{case} {key}": values for case in CASES for key, values in outputs_of(name, *CASES[case]).items()}
     check_outputs(STORED, name, ALGORITHMS[name].revision, outputs)
+
+
+def test_a_raise_in_any_parent_raises_the_subclass_s_revision():
+    def revision(first, second, own):
+        parents = tuple(type("Parent", (Algorithm,), {"revision": number}) for number in (first, second))
+        return type("Child", parents, {"revision": own}).revision - Algorithm.revision + 1
+
+    assert [revision(*numbers) for numbers in [(1, 1, 1), (1, 1, 2), (2, 1, 2), (2, 2, 2)]] == [1, 2, 3, 4]
 
 
 def test_a_refresh_stores_new_revisions_and_never_overwrites_one(tmp_path, monkeypatch):

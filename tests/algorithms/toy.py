@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from oodbench import hparams
-from oodbench.algorithms import ALGORITHMS, Batch
+from oodbench.algorithms import ALGORITHMS, Algorithm, Batch
+from oodbench.algorithms.erm import ERM
 from oodbench.compute.snapshots import seed_everything
 from oodbench.results.protocol import MIN_BF16_IMAGE_SIZE
 from oodbench.training.models import Blueprint
@@ -32,6 +33,12 @@ def build(name, values, n_domains=3, precision="fp32", seed=0):
     ).build()
 
 
+def plug_in(**members):
+    """An instance of a new subclass with these methods. By default its objective is ERM's."""
+    erm = build("ERM", toy_hparams("ERM"))
+    return type("Mine", (Algorithm,), {"objective": ERM.objective, **members})(erm.task, dict(erm.hparams))
+
+
 def toy_batch(step, n_domains=3, size=12, device="cpu", side=8):
     random = np.random.default_rng(step)
     labels = random.integers(3, size=n_domains * size)
@@ -44,7 +51,6 @@ def toy_batch(step, n_domains=3, size=12, device="cpu", side=8):
 
 
 def train(algorithm, steps):
-    algorithm.modules().train()
     logs = []
     for step in range(algorithm.step, algorithm.step + steps):
         seed_everything(step)
@@ -57,6 +63,6 @@ def train(algorithm, steps):
 
 @torch.no_grad()
 def accuracy(algorithm):
-    algorithm.modules().eval()
     batch = toy_batch(10**6, n_domains=1, size=96, device=algorithm.task.device)
-    return (algorithm.infer(batch.x)[1].argmax(dim=1) == batch.y).float().mean().item()
+    with algorithm.evaluating():
+        return (algorithm.infer(batch.x)[1].argmax(dim=1) == batch.y).float().mean().item()

@@ -11,7 +11,7 @@ from oodbench.compute.replay import Replays
 from oodbench.compute.snapshots import seed_everything
 from oodbench.core.errors import UserError
 from oodbench.training.runner import Runner
-from tests.algorithms.toy import BUILT_IN, DELAYS, build, toy_batch, toy_hparams
+from tests.algorithms.toy import BUILT_IN, DELAYS, build, plug_in, toy_batch, toy_hparams
 from tests.helpers import needs_gpu
 
 REPLAYABLE = [name for name in BUILT_IN if ALGORITHMS[name].replayable]
@@ -123,6 +123,63 @@ def test_a_broken_promise_is_refused_on_any_device(kind, message):
     erm = build("ERM", toy_hparams("ERM"))
     with pytest.raises(UserError, match=message):
         take_steps(Runner(kind(erm.task, erm.hparams)).step, erm.task.device)
+
+
+def scheduled(self):
+    self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, step_size=1000)
+
+
+def stepping_the_schedule(self, batch):
+    logs = ERM.train_step(self, batch)
+    self.schedule.step()
+    return logs
+
+
+def decaying(self, batch):
+    self.optimizer.param_groups[0]["lr"] *= 0.9
+    return {}
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"objective": lambda self, batch: (self.risk(batch.x, batch.y) * self.step, {})}, "freeze self.step"),
+        ({"build": scheduled, "train_step": stepping_the_schedule}, "its schedule must"),
+        ({"train_step": decaying}, "its optimizer's lr must"),
+        ({"draw": decaying}, "its optimizer's lr must"),
+        ({"draw": lambda self, batch: vars(self).update(weight=self.step / 10) or {}}, "its weight must"),
+        (
+            {"build": lambda self: setattr(self, "seen", []), "train_step": lambda self, _: self.seen.append(1) or {}},
+            "its seen must",
+        ),
+    ],
+)
+def test_what_a_replay_would_freeze_is_refused_before_any_recording(members, message):
+    algorithm = plug_in(replayable=True, **members)
+    with pytest.raises(UserError, match=message):
+        take_steps(Runner(algorithm).step, algorithm.task.device, count=1)
+
+
+def test_a_replayed_prediction_may_not_read_the_step():
+    algorithm = plug_in(replayable=True, infer=lambda self, x: self.forward(x * self.step))
+    with pytest.raises(UserError, match=r"freeze self\.step"):
+        Runner(algorithm).infer(toy_batch(0, device=algorithm.task.device).x)
+    assert algorithm.step == 0
+
+
+def test_the_step_is_known_through_draw_phase_and_annealed():
+    def train_step(self, batch):
+        known = [self.phase(), self.annealed(2, 5, 7, new_lr=0.5)]
+        return {"known": batch.draws["step"] + sum(known)}
+
+    algorithm = plug_in(
+        replayable=True,
+        train_step=train_step,
+        phase=lambda self: self.step % 2,
+        draw=lambda self, _: {"step": self.step},
+    )
+    logs = take_steps(Runner(algorithm).step, algorithm.task.device, count=4)
+    assert [step["known"].item() for step in logs] == [5, 7, 9, 11]
 
 
 @needs_gpu

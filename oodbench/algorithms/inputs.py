@@ -1,0 +1,58 @@
+"""What an algorithm is given: its task when it is built, and a batch at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oodbench.core.deferred import F, torch
+
+if TYPE_CHECKING:
+    from oodbench.networks.featurizer import Featurizer
+
+
+@dataclass(frozen=True)
+class Task:
+    n_classes: int
+    n_domains: int
+    channels: int
+    make_featurizer: Callable[[int], Featurizer]
+    """Builds a featurizer for images with that many channels."""
+    device: torch.device
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Equally many images from each training domain, one domain after another."""
+
+    x: torch.Tensor
+    y: torch.Tensor
+    n_domains: int
+    random: np.random.Generator
+    """This step's random stream."""
+    draws: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What the algorithm's `draw` returned, on the device."""
+
+    def by_domain(self, rows: torch.Tensor) -> torch.Tensor:
+        """[n, ...] as [domain, image, ...]."""
+        return rows.unflatten(0, (self.n_domains, -1))
+
+    def split(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return list(zip(self.by_domain(self.x), self.by_domain(self.y), strict=True))
+
+    @property
+    def domains(self) -> torch.Tensor:
+        return torch.arange(len(self.y), device=self.y.device) // (len(self.y) // self.n_domains)
+
+    def risks(self, logits: torch.Tensor) -> torch.Tensor:
+        """Each domain's mean cross-entropy."""
+        return self.by_domain(F.cross_entropy(logits, self.y, reduction="none")).mean(dim=1)
+
+    def tensor(self, values: Any) -> torch.Tensor:
+        """Host numbers on the batch's device, without waiting for it."""
+        tensor = values if isinstance(values, torch.Tensor) else torch.as_tensor(np.asarray(values))
+        return tensor.to(self.x.device, self.x.dtype if tensor.is_floating_point() else None, non_blocking=True)
