@@ -120,7 +120,7 @@ class _Parts:
             return [("state", value.state_dict())]
         if isinstance(value, dict):
             return list(value.items())
-        if isinstance(value, tuple(_SEQUENCES.values())):
+        if isinstance(value, list | tuple | set | frozenset | deque):
             return list(enumerate(value))
         if isinstance(value, np.random.Generator):
             return [("state", value.bit_generator.state)]
@@ -130,7 +130,8 @@ class _Parts:
             return [("state", value.getstate())]
         if isinstance(value, torch.Generator):
             return [("state", value.get_state().tolist())]
-        is_record = _is_record(type(value), type(self._algorithm).__module__)
+        kind: type = type(value)
+        is_record = _is_record(kind, type(self._algorithm).__module__)
         return list(vars(value).items()) if is_record and hasattr(value, "__dict__") else None
 
     def fill(self, value: Any, parts: dict[Any, Any]) -> Any:

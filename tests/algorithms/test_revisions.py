@@ -14,6 +14,8 @@ from tests.revisions import REFRESH, check_outputs
 STORED = ROOT / "tests/data/algorithm_revisions.json"
 STEPS, SWITCH, SIZE = 4, 2, 4
 CASES = {"defaults": (0, {"freeze_bn": False}), "drawn": (1, {"freeze_bn": True, "resnet_dropout": 0.1})}
+# These read gradients' signs. Live BatchNorm makes some gradients zero, and rounding then decides their sign.
+NEED_FROZEN_NORMS = ("ANDMask", "SANDMask")
 
 
 @pytest.fixture
@@ -26,6 +28,7 @@ def float64():
 
 def outputs_of(name, draw, fixed):
     values = toy_hparams(name, draw, batch_size=SIZE, **fixed)
+    values["freeze_bn"] |= name in NEED_FROZEN_NORMS
     values |= {key: SWITCH for key in values if key.endswith((*DELAYS, "d_steps_per_g_step"))}
     task = replace(build("ERM", values).task, device=torch.device("cpu"), dtype=torch.float64)
     seed_everything("revisions")
