@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from oodbench.algorithms.state import contents
+from oodbench.algorithms.state import contents, named_parameters, optimizers_of
 from oodbench.core.deferred import nn, torch
 from oodbench.core.errors import UserError
 
 if TYPE_CHECKING:
     from oodbench.algorithms.base import Algorithm
+
+_CALLED_BY_THE_LOOP = {"attributes", "evaluating", "load_weights", "modules", "state_dict", "update", "weights"}
+
+
+def check_names(algorithm: Algorithm) -> None:
+    for name in _CALLED_BY_THE_LOOP & vars(algorithm).keys():
+        raise UserError(f"{type(algorithm).__name__}'s self.{name} hides the method {name}(); give it another name")
 
 
 def move_to_device(algorithm: Algorithm) -> None:
@@ -21,15 +28,15 @@ def move_to_device(algorithm: Algorithm) -> None:
     for value in contents(algorithm).values():
         if isinstance(value, torch.Tensor):
             value.data = value.data.to(device, dtype if value.is_floating_point() else None)
-    for optimizer in algorithm.optimizers().values():
+    for optimizer in optimizers_of(algorithm).values():
         if optimizer.state:  # Some, such as Adagrad, make their state at once. Loading casts it like its parameter.
             optimizer.load_state_dict(optimizer.state_dict())
 
 
 def unowned_parameters(algorithm: Algorithm) -> dict[str, nn.Parameter]:
     """Those that require a gradient and that no optimiser holds."""
-    owned = _held_by(algorithm.optimizers().values())
-    return {name: p for name, p in algorithm.named_parameters().items() if p.requires_grad and p not in owned}
+    owned = _held_by(optimizers_of(algorithm).values())
+    return {name: p for name, p in named_parameters(algorithm).items() if p.requires_grad and p not in owned}
 
 
 def _held_by(optimizers: Iterable[torch.optim.Optimizer]) -> set[nn.Parameter]:
@@ -38,7 +45,7 @@ def _held_by(optimizers: Iterable[torch.optim.Optimizer]) -> set[nn.Parameter]:
 
 def check_default_optimizer(algorithm: Algorithm) -> None:
     """If `build` read it, it took every parameter that was free at that moment."""
-    default, optimizers = algorithm._default_optimizer, list(algorithm.optimizers().values())
+    default, optimizers = algorithm._default_optimizer, list(optimizers_of(algorithm).values())
     if default and default in optimizers and _held_by([default]) & _held_by(set(optimizers) - {default}):
         raise UserError(
             f"{type(algorithm).__name__}'s self.optimizer took parameters that a later optimiser holds too; "

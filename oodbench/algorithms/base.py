@@ -55,7 +55,7 @@ class Algorithm:
     def __init__(self, task: Task, hparams: Hparams) -> None:
         self.task = task
         self.hparams = hparams
-        self._step, self._step_is_hidden = 0, False
+        self._steps_taken, self._step_is_hidden = 0, False
         self.switches: set[int] = set()
         """The steps at which an annealed weight changes."""
         self._default_optimizer: torch.optim.Optimizer | None = None
@@ -63,11 +63,12 @@ class Algorithm:
         self.n_features = self.featurizer.n_outputs
         self.classifier = self.make_classifier()
         self.build()
+        assembly.check_names(self)
         assembly.check_default_optimizer(self)
         assembly.move_to_device(self)
         self.optimizer = self.optimizer  # Makes the default one, unless build() assigned or read it.
         assembly.check_built(self)
-        self._frozen_in_build = {name for name, p in self.named_parameters().items() if not p.requires_grad}
+        self._frozen_in_build = {name for name, p in state.named_parameters(self).items() if not p.requires_grad}
         self._built = state.contents(self)
         """The objects that a new instance has, which are those that a resumed run can fill."""
 
@@ -87,11 +88,11 @@ class Algorithm:
                 f"{type(self).__name__} is replayable, and a replay would freeze self.step. Use self.annealed() or "
                 "self.phase(), return what depends on the step from draw(), or set replayable = False"
             )
-        return self._step
+        return self._steps_taken
 
     @step.setter
     def step(self, step: int) -> None:
-        self._step = step
+        self._steps_taken = step
 
     @contextmanager
     def step_hidden(self) -> Iterator[None]:
@@ -152,7 +153,8 @@ class Algorithm:
         """Override this instead of `objective` when a step is more than one descent."""
         # A subclass with a train_step of its own steps its other optimisers there.
         is_whole_step = type(self).train_step is Algorithm.train_step
-        others = [other for other in self.optimizers().values() if is_whole_step and other is not self.optimizer]
+        optimizers = state.optimizers_of(self).values() if is_whole_step else ()
+        others = [other for other in optimizers if other is not self.optimizer]
         with ExitStack() as hooks:
             for other in others:
                 hooks.enter_context(other.register_step_pre_hook(_refuse_step_in_objective))
@@ -198,23 +200,14 @@ class Algorithm:
     def annealed(self, at: int, before: float, after: float, new_lr: float | None = None) -> float:
         """A weight that switches at step `at`. Adam restarts there, as the gradients' scale jumps."""
         self.switches.add(at)
-        if self._step == at:
+        if self._steps_taken == at:
             self.optimizer.state.clear()
             for group in self.optimizer.param_groups:
                 group["lr"] = group["lr"] if new_lr is None else new_lr
-        return before if self._step < at else after
+        return before if self._steps_taken < at else after
 
     def modules(self) -> nn.ModuleDict:
         return nn.ModuleDict(self.attributes(nn.Module))
-
-    def named_parameters(self) -> dict[str, nn.Parameter]:
-        return {**dict(self.modules().named_parameters()), **self.attributes(nn.Parameter)}
-
-    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """Each one once, including those in lists and dicts."""
-        kind = torch.optim.Optimizer
-        paths = {value: path for path, value in reversed(state.contents(self).items()) if isinstance(value, kind)}
-        return {path: optimizer for optimizer, path in reversed(paths.items())}
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -27,11 +27,22 @@ _REBUILDABLE = (*_SEQUENCES.values(), *_MAPPINGS.values())
 _FIXED = ("task", "_built", "_default_optimizer", "_frozen_in_build", "_step_is_hidden")
 
 
+def named_parameters(algorithm: Algorithm) -> dict[str, nn.Parameter]:
+    return {**dict(algorithm.modules().named_parameters()), **algorithm.attributes(nn.Parameter)}
+
+
+def optimizers_of(algorithm: Algorithm) -> dict[str, torch.optim.Optimizer]:
+    """Each one once, by its first path, including those in lists and dicts."""
+    kind = torch.optim.Optimizer
+    paths = {value: path for path, value in reversed(contents(algorithm).items()) if isinstance(value, kind)}
+    return {path: optimizer for optimizer, path in reversed(paths.items())}
+
+
 def training_state(algorithm: Algorithm) -> dict[str, Any]:
-    parameters = algorithm.named_parameters()
+    parameters = named_parameters(algorithm)
     return {
         "weights": algorithm.weights(),
-        "optimizers": {path: optimizer.state_dict() for path, optimizer in _optimizers(algorithm).items()},
+        "optimizers": {path: optimizer.state_dict() for path, optimizer in _saved_optimizers(algorithm).items()},
         "attributes": Attributes(algorithm).save(),
         "modes": {name: module.training for name, module in algorithm.modules().named_modules()},
         "trainable": {name: parameter.requires_grad for name, parameter in parameters.items()},
@@ -47,7 +58,7 @@ def load_training_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
         setattr(algorithm, name, number)
     algorithm.load_weights(saved["weights"])
     Attributes(algorithm).restore(saved.get("attributes", {}))
-    modules, parameters, optimizers = algorithm.modules(), algorithm.named_parameters(), _optimizers(algorithm)
+    modules, parameters, optimizers = algorithm.modules(), named_parameters(algorithm), _saved_optimizers(algorithm)
     for path, optimizer_state in saved["optimizers"].items():
         load_optimizer(optimizers[path], optimizer_state)
     set_modes({modules.get_submodule(name): mode for name, mode in saved.get("modes", {}).items() if name})
@@ -57,9 +68,9 @@ def load_training_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
         parameters[name].grad = torch.empty_like(parameters[name]).copy_(gradient)
 
 
-def _optimizers(algorithm: Algorithm) -> dict[str, torch.optim.Optimizer]:
+def _saved_optimizers(algorithm: Algorithm) -> dict[str, torch.optim.Optimizer]:
     """With those that another one wraps, as SAM does. They come first, so that it can link up with them on loading."""
-    outer = algorithm.optimizers()
+    outer = optimizers_of(algorithm)
     held = {f"{path}.{name}": value for path in outer for name, value in vars(outer[path]).items()}
     return {path: value for path, value in held.items() if isinstance(value, torch.optim.Optimizer)} | outer
 

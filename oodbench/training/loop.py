@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from oodbench.algorithms import assembly
 from oodbench.algorithms.base import parameters_of
+from oodbench.algorithms.state import named_parameters, optimizers_of
 from oodbench.compute.snapshots import Snapshots, seed_everything
 from oodbench.core import layout, progress
 from oodbench.core.files import write_text
@@ -97,15 +98,15 @@ class _Trainer:
 
     def _idle_optimizers(self) -> set[Optimizer]:
         """A set that each optimiser leaves at its first step."""
-        idle = set(self.algorithm.optimizers().values())
+        idle = set(optimizers_of(self.algorithm).values())
         for optimizer in idle:
             optimizer.register_step_post_hook(lambda stepped, *_: idle.discard(stepped))
         return idle
 
     def _report_untrained(self, idle: set[Optimizer]) -> None:
-        optimizers = self.algorithm.optimizers().values()
+        optimizers = optimizers_of(self.algorithm).values()
         trained = {p for optimizer in optimizers if optimizer not in idle for p in parameters_of(optimizer)}
-        parameters = self.algorithm.named_parameters().items()
+        parameters = named_parameters(self.algorithm).items()
         if names := [name for name, parameter in parameters if parameter.requires_grad and parameter not in trained]:
             log.warning("No optimiser took a step for the parameters of %s", assembly.owners(names))
 

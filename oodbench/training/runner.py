@@ -10,7 +10,7 @@ from torch import Tensor
 
 from oodbench.algorithms import Algorithm, Batch
 from oodbench.algorithms.base import detached
-from oodbench.algorithms.state import contents
+from oodbench.algorithms.state import contents, optimizers_of
 from oodbench.compute.replay import Replays, Tensors
 from oodbench.core.errors import UserError
 
@@ -120,7 +120,7 @@ def _as_recorded(value: Any) -> Any:
 def _capturable(algorithm: Algorithm) -> Iterator[None]:
     """The flag changes nothing in a fused optimiser, but torch insists on it in a recording and warns outside one."""
     recording = algorithm.task.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    optimizers = algorithm.optimizers().values() if recording else ()
+    optimizers = optimizers_of(algorithm).values() if recording else ()
     groups = [group for optimizer in optimizers for group in optimizer.param_groups if group.get("fused")]
     for group in groups:
         group["capturable"] = True

@@ -23,7 +23,7 @@ def under_another_name(self):
 
 
 def in_a_list(self):
-    self.sgds = [SGD(module.parameters(), lr=0.1) for module in (self.featurizer, self.classifier)]
+    self.optimizers = [SGD(module.parameters(), lr=0.1) for module in (self.featurizer, self.classifier)]
 
 
 def head_alone(self):
@@ -85,6 +85,11 @@ def optimizer_after_the_default(self):
 def test_parameters_that_would_train_by_surprise_or_not_at_all_are_refused(made, message):
     with pytest.raises(UserError, match=message):
         plug_in(build=made)
+
+
+def test_an_attribute_may_not_hide_a_method_that_the_loop_calls():
+    with pytest.raises(UserError, match=r"self\.weights hides the method"):
+        plug_in(build=lambda self: setattr(self, "weights", torch.ones(3)))
 
 
 def test_unfreezing_what_no_optimizer_holds_is_refused():

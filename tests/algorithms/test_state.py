@@ -1,5 +1,6 @@
 """Whatever a plug-in keeps, a resumed run has it too, or the plug-in is refused."""
 
+import copy
 import random
 from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
@@ -108,6 +109,14 @@ def test_modes_freezing_and_accumulated_gradients_resume(tmp_path):
         return {"loss": loss}
 
     assert_resumes(tmp_path, train_step=train_step)
+
+
+def test_a_snapshot_of_format_1_resumes():
+    original, resumed = plug_in(), plug_in()
+    train(original, 2)
+    optimizers = {"optimizer": copy.deepcopy(original.optimizer.state_dict())}
+    resumed.load_state_dict({"weights": original.weights(), "optimizers": optimizers, "numbers": {"step": 2}})
+    torch.testing.assert_close(train(resumed, 2), train(original, 2), rtol=0, atol=0)
 
 
 class Wrapper(torch.optim.Optimizer):
