@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oodbench import cli
+from oodbench.core.plugins import load_plugins
 from oodbench.core.errors import UserError
 from oodbench.core.files import write_text
 from oodbench.core.wording import counted
@@ -22,10 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=Path,
         help="for predictions.csv and the transferred images (default: CSV on standard output)",
     )
-    add("--dsi", metavar="VARIANT", help="one of the sweep's DSI variants")
+    add("--posthoc", "--dsi", metavar="VARIANT", help="one of the sweep's DSI variants")
     add("--selection", default="validation", help="the rule that picks the model (default: validation)")
-    add("--dataset", help="this and the next three are needed where the sweep has several")
+    add("--dataset", help="this and the next four are needed where the sweep has several")
     add("--algorithm")
+    add("--row", metavar="LABEL")
     add("--test_domain", "--test_env", "--test_envs", type=cli.domain, help="the domain that the model held out")
     add("--train_domain", "--train_env", "--train_envs", type=cli.domain, help="a single-source model's domain")
     add("--trial_seed", type=int, default=0)
@@ -34,11 +36,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     output_dir = arguments.output_dir
     if output_dir and output_dir.exists() and any(output_dir.iterdir()):
         raise UserError(f"{output_dir} is not empty; choose a new --output_dir")
+    load_plugins(arguments.plugin)
     choice = choose(arguments.input_dir, Query._make(getattr(arguments, name) for name in Query._fields))
 
+    from oodbench.compute.hardware import tune_process
     from oodbench.dsi import DSI
 
-    frame = DSI.from_choice(choice, arguments.plugin).predict_folder(
+    tune_process()
+    frame = DSI.from_choice(choice).predict_folder(
         arguments.images, output_dir and output_dir / "transferred"
     )
     text = csv_text(list(frame.columns), frame.round(6).to_dict("records"))

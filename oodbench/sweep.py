@@ -11,10 +11,9 @@ from oodbench.cli import flags
 from oodbench.core.errors import UserError, unknown
 from oodbench.core.wording import counted
 from oodbench.jobs import Sweep, inspection, launch, read_sweep
-from oodbench.jobs.planning.estimates import dry_run
+from oodbench.jobs.estimates import dry_run
 
 COMMANDS = ("launch", "status", "cancel", "delete_incomplete")
-_SLURM_FLAGS = {"partition": str, "account": str, "gpus": int, "cpus": int, "memory": str, "time": int, "pack": int}
 
 
 def _parser() -> cli.Parser:
@@ -22,21 +21,8 @@ def _parser() -> cli.Parser:
     add = parser.add_argument
     add("command", metavar="|".join(COMMANDS))
     add("file", nargs="?", help="a TOML sweep file, or a bundled sweep such as demo")
-    add("--output_dir", help="default: results/<sweep name>")
-    add("--datasets", "--dataset", nargs="+", help="registered names, domain/class/image folders or CSV files")
-    add("--algorithms", "--algorithm", nargs="+", help="append +SWAD for weight averaging")
-    add("--n_hparams", type=int, help="hyperparameter draws (default: 20); draw 0 is the defaults")
-    add("--n_hparams_from", type=int)
-    add("--n_trials", type=int, help="default: 3")
-    add("--seed", type=int, help="if not 0, changes every run's seed")
-    add("--selection", nargs="+", metavar="RULE", help="validation (default), variation, leave_one_out, oracle")
+    flags.add_flags(parser)
     add("--single_test_envs", action="store_true", help="drop the leave_one_out rule and its runs")
-    flags.add_run_flags(parser)
-    add("--command_launcher", help="local (default), multi_gpu, slurm or dummy")
-    add("--workers", type=int, help="jobs at once on this machine")
-    add("--jobs_per_gpu", type=int)
-    for name, kind in _SLURM_FLAGS.items():
-        add(f"--slurm_{name}", type=kind, metavar=name.upper())
     add("--dry_run", action="store_true", help="print the jobs by stage and their disk use; needs no data")
     add("--skip_confirmation", action="store_true", help="delete without asking")
     return parser
@@ -50,9 +36,7 @@ def _refuse_swallowed_file(arguments: argparse.Namespace) -> None:
 
 
 def _sweep(arguments: argparse.Namespace) -> Sweep:
-    slurm = {name: value for name in _SLURM_FLAGS if (value := getattr(arguments, f"slurm_{name}")) is not None}
-    arguments.set.append({"slurm": slurm})
-    sweep = read_sweep(arguments.file, **flags.overrides(arguments))
+    slurm, sweep = flags.slurm_overrides(arguments), read_sweep(arguments.file, **flags.overrides(arguments))
     if slurm and sweep.command_launcher != "slurm":
         raise UserError(f"--slurm_{min(slurm)} needs --command_launcher slurm")
     if (arguments.workers or arguments.jobs_per_gpu) and sweep.command_launcher == "slurm":
@@ -78,11 +62,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.dry_run:
             print(f"Would delete {counted(count, 'unfinished job')}.")
             return False
-        if arguments.skip_confirmation or not sys.stdin.isatty():
+        if arguments.skip_confirmation:
             return True
-        return (
-            input(f"Delete {counted(count, 'unfinished job')} and any saved progress? [y/N] ").lower().startswith("y")
-        )
+        try:
+            answer = input(f"Delete {counted(count, 'unfinished job')} and any saved progress? [y/N] ")
+        except EOFError:
+            raise UserError("there is no one to confirm that; pass --skip_confirmation") from None
+        return answer.strip().lower().startswith("y")
 
     match arguments.command:
         case "launch" if arguments.dry_run:

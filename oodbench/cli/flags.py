@@ -1,24 +1,28 @@
-"""The flags that `sweep launch` and `train` share. Each overrides the sweep file's key of the same name."""
+"""Flags for the keys of a sweep file, derived from its model. Each overrides the file's key of the same name."""
 
 import argparse
 import tomllib
-from typing import Any
+import types
+from collections.abc import Collection, Iterator
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
 
 from oodbench import cli
+from oodbench.jobs.resources import SlurmSettings
 from oodbench.jobs.sweep_file import Sweep, merged
 
+_SINGULARS = {"datasets": "--dataset", "algorithms": "--algorithm", "plugins": "--plugin"}
+_SLURM = "slurm_"
 
-def add_run_flags(parser: argparse.ArgumentParser) -> None:
+
+def add_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    for name, field in _flagged_fields():
+        if name not in without and name.partition("_")[0] not in without:
+            spellings = [f"--{name}", *([_SINGULARS[name]] if name in _SINGULARS else [])]
+            # Plug-ins add up; any other flag that is given twice has its last value.
+            parser.add_argument(*spellings, **_parsing(field), **({"action": "extend"} if name == "plugins" else {}))
     add = parser.add_argument
-    add("--data_dir", help="the folder that holds the datasets")
-    add("--cache_dir", help="for decoded images (default: $OODBENCH_CACHE_DIR or ~/.cache/oodbench)")
-    add("--test_envs", nargs="+", type=cli.domain, metavar="DOMAIN", help="held-out domains, by index or name")
-    add("--hparams", type=cli.json_object, help="fixed hyperparameters, as a JSON object")
-    add("--steps", type=int)
-    add("--checkpoint_freq", type=int)
-    add("--holdout_fraction", type=float)
-    add("--precision", help="auto (bf16 where it is native), bf16 or fp32")
-    add("--plugin", dest="plugins", action="extend", nargs="+", metavar="FILE.py", help="your algorithms or datasets")
     add("--skip_model_save", dest="keep_checkpoints", action="store_const", const="none", help="keep no checkpoint")
     add("--save_model_every_checkpoint", dest="keep_checkpoints", action="store_const", const="all", help="keep all")
     add("--set", action="append", type=_assignment, default=[], metavar="KEY=VALUE", help="any key of a sweep file")
@@ -26,9 +30,41 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 def overrides(arguments: argparse.Namespace) -> dict[str, Any]:
     values = {key: value for key, value in vars(arguments).items() if key in Sweep.model_fields and value is not None}
-    for assignment in arguments.set:
+    for assignment in [*arguments.set, {"slurm": slurm_overrides(arguments)}]:
         values = merged(values, assignment)
     return values
+
+
+def slurm_overrides(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {key: value for key, value in vars(arguments).items() if value is not None}
+    return {key.removeprefix(_SLURM): value for key, value in given.items() if key.startswith(_SLURM)}
+
+
+def _flagged_fields() -> Iterator[tuple[str, FieldInfo]]:
+    for prefix, model in (("", Sweep), (_SLURM, SlurmSettings)):
+        yield from ((prefix + name, field) for name, field in model.model_fields.items() if field.description)
+
+
+def _parsing(field: FieldInfo) -> dict[str, Any]:
+    """Argparse only converts the text. The model checks the value, as it does a file's."""
+    kind, help_text = _without_none(field.annotation), str(field.description).replace("%", "%%")
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction, "help": help_text}
+    if isinstance(field.default, int | float | str):
+        help_text += f" (default: {field.default})"
+    if get_origin(kind) is list:
+        item = cli.domain if get_args(kind) == (int | str,) else str
+        return {"nargs": "+", "type": item, "metavar": "NAME", "help": help_text}
+    if get_origin(kind) is Literal:
+        return {"metavar": "|".join(get_args(kind)), "help": help_text}
+    convert = cli.json_object if get_origin(kind) is dict else kind
+    return {"type": convert, "metavar": {int: "N", float: "X", str: "TEXT"}.get(kind, "JSON"), "help": help_text}
+
+
+def _without_none(kind: Any) -> Any:
+    while get_origin(kind) in (Union, types.UnionType, Annotated):
+        kind = get_args(kind)[0]
+    return kind
 
 
 def _assignment(text: str) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 RESULTS = "results.jsonl"
 FEATURES = "features.safetensors"
 SELECTION = "selection.json"
 DSI_RESULTS = "dsi.json"
+POSTHOC_RESULTS = "posthoc.json"
 SAMPLES = "samples.safetensors"
 MODEL = "model"
 LOSSES = "losses.json"
@@ -23,7 +24,7 @@ DIVERGED = "diverged"
 
 SWEEP = Path("sweep")
 PLAN = SWEEP / "plan.json"
-EXPECTED = SWEEP / "expected.json"
+LAUNCHES = SWEEP / "launches.json"
 TRANSFER_CACHE = "transfer_cache"
 
 

@@ -1,6 +1,8 @@
-"""Names for classes, so that sweep files can refer to them."""
+"""Names for classes and functions, so that sweep files can refer to them."""
 
-from collections.abc import Iterator
+import importlib
+import pkgutil
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 from oodbench.core.errors import Unknown, UserError, unknown
@@ -9,27 +11,43 @@ T = TypeVar("T")
 Registered = TypeVar("Registered", bound=type)
 
 
-class Registry(Generic[T]):
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
-        self._classes: dict[str, type[T]] = {}
+class Names(Generic[T]):
+    def __init__(self, kind: str, decorator: str) -> None:
+        self._kind, self._decorator = kind, decorator
+        self._entries: dict[str, T] = {}
 
-    def register(self, cls: Registered) -> Registered:
-        """Class decorator: make the class available under its own name."""
-        if cls.__name__ in self._classes:
-            raise UserError(f"the {self._kind} name {cls.__name__!r} is already taken")
-        self._classes[cls.__name__] = cls
-        return cls
+    def add(self, name: str, entry: T) -> None:
+        if name in self._entries:
+            raise UserError(f"the {self._kind} name {name!r} is already taken")
+        self._entries[name] = entry
 
-    def __getitem__(self, name: str) -> type[T]:
-        if name not in self._classes:
+    def __getitem__(self, name: str) -> T:
+        if name not in self._entries:
             raise self.unknown(name)
-        return self._classes[name]
+        return self._entries[name]
 
     def unknown(self, name: str) -> Unknown:
-        decorator = f"@{self._kind.upper()}S.register"
-        hint = f"A class of your own needs {decorator}, and its file named with --plugin (in Python, plugins=)."
-        return unknown(self._kind, name, self._classes).hinted(hint)
+        hint = f"One of your own needs {self._decorator}, and its file named with --plugin (in Python, plugins=)."
+        return unknown(self._kind, name, self._entries).hinted(hint)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._classes))
+        return iter(sorted(self._entries))
+
+
+class Registry(Names[type[T]]):
+    def __init__(self, kind: str) -> None:
+        super().__init__(kind, f"@{kind.split()[-1].upper()}S.register")
+
+    def register(self, cls: Registered) -> Registered:
+        """Class decorator: make the class available under its own name, or under its `registry_name`."""
+        self.add(vars(cls).get("registry_name", cls.__name__), cls)
+        return cls
+
+
+def import_all(package: str, path: Iterable[str]) -> None:
+    """Import every module of a package, so that a new file registers itself."""
+    for module in pkgutil.iter_modules(path):
+        importlib.import_module(f"{package}.{module.name}")

@@ -14,9 +14,15 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _reject_unknown_keys(cls, values: Any) -> Any:
+        values = cls._gather(values) if isinstance(values, dict) else values
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
                 raise ValueError(unknown("key", key, cls.model_fields))
+        return values
+
+    @classmethod
+    def _gather(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A table whose keys are not all fields moves the others into one here."""
         return values
 
     @classmethod
@@ -39,7 +45,7 @@ def _as_user_error(error: ValidationError, where: str) -> UserError:
 def _first_problem(error: ValidationError, where: str) -> str:
     problem = error.errors()[0]
     # Union members add their type names to the location; only keys mean something to the user.
-    keys = [key for key in problem["loc"] if isinstance(key, str) and key not in ("int", "str") and "[" not in key]
+    keys = [key for key in problem["loc"] if isinstance(key, str) and key not in ("int", "str", "stages") and "[" not in key]
     location = ".".join(filter(None, [where, *keys]))
     context = problem.get("ctx", {})
     if problem["type"] == "value_error":

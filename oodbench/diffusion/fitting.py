@@ -21,18 +21,11 @@ from oodbench.core.settings import Settings
 from oodbench.datasets.trial import TrialData
 from oodbench.diffusion.denoiser import PixelSource, TrainableDenoiser
 from oodbench.diffusion.loading import new_denoiser
-from oodbench.diffusion.settings import DenoiserSettings, FitSettings
+from oodbench.diffusion.settings import FitSettings, FitSpec
 from oodbench.results.protocol import Precision
 
 _LOSS_POINTS = 50
 log = logging.getLogger(__name__)
-
-
-class FitSpec(Settings):
-    denoiser: DenoiserSettings
-    envs: list[int]
-    seed: int
-    precision: Precision
 
 
 def fit(spec: FitSpec, data: TrialData, folder: Path, snapshots: Snapshots) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from oodbench.core.settings import Settings
+from oodbench.results.protocol import Precision
 
 MAX_EXACT_BYTES = 8 * 2**30
 
@@ -94,3 +95,12 @@ class StableDiffusionSettings(FitSettings):
 
 
 DenoiserSettings = Annotated[ExactSettings | DDPMSettings | StableDiffusionSettings, Field(discriminator="kind")]
+
+
+class FitSpec(Settings):
+    denoiser: DenoiserSettings
+    weights: str | None = None
+    """A checksum of the pretrained model that it starts from."""
+    envs: list[int]
+    seed: int
+    precision: Precision

@@ -36,7 +36,3 @@ class LogitBlock:
     @classmethod
     def load(cls, path: Path) -> "LogitBlock":
         return cls(**load_tree(path))
-
-
-def model_folder(job_folder: Path, run_id: str, step: int) -> Path:
-    return job_folder / f"{run_id}-step{step}"

@@ -1,125 +1,86 @@
-"""Scoring cascade settings from stored logits. No denoiser or classifier runs here."""
+"""Running the cascade on stored logits. No denoiser or classifier runs here."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from oodbench.core import layout
 from oodbench.core.errors import UserError, unknown
-from oodbench.core.files import read_json, write_json
-from oodbench.dsi.cascade import cascade, levels_visited
-from oodbench.dsi.logit_blocks import LogitBlock, model_folder
+from oodbench.core.files import read_json
+from oodbench.dsi.cascade import Outcome, cascade, levels_visited
+from oodbench.dsi.logit_blocks import LogitBlock
+from oodbench.dsi.options import Options
 from oodbench.dsi.settings import Cascade
-from oodbench.dsi.spec import DSISpec, Model
-from oodbench.results.expected import slot_of
+from oodbench.results.posthoc import Applied, read_applied
+from oodbench.results.tally import tally
+
+_DOMAINS_IN_MEMORY = 64
 
 
-def write_results(values: dict[str, Any], shards: Sequence[str], root: Path, folder: Path) -> None:
-    spec = DSISpec(values, root)
-    models = []
-    for model in spec.models:
-        by_part = {part: score_part(spec, shards, model, part, spec.settings) for part in spec.parts(model)}
-        results = [
-            {"setting": setting.model_dump(), **{part: scores[at] for part, scores in by_part.items()}}
-            for at, setting in enumerate(spec.settings)
-        ]
-        samples = model_folder(Path(shards[0]), model.run_id, model.step) / layout.SAMPLES
-        models.append({**model._asdict(), "samples": samples.as_posix(), "results": results})
-    record = {
-        "format_version": layout.FORMAT_VERSION,
-        "slot": slot_of(values),
-        "target": values["target"],
-        "variant": values["name"],
-        "rules": values["rules"],
-        "denoiser": spec.variant.denoiser.kind,
-        "sampler": spec.variant.sampler.model_dump(),
-        "sources": spec.sources,
-        "classes": values["classes"],
-        "models": models,
-    }
-    write_json(folder / layout.DSI_RESULTS, record)
+class StoredLogits:
+    """One classifier's. Images go by the name of their portion, such as `test-2`."""
 
+    def __init__(self, options: Options, folders: Sequence[Path]) -> None:
+        self.options, self.folders = options, folders
+        self.blocks = lru_cache(_DOMAINS_IN_MEMORY)(self._read_blocks)
+        self._levels: dict[tuple[str, str], torch.Tensor] = {}
 
-def explore(job_folder: str | Path, rule: str = "validation", part: str = "test", **setting: Any) -> dict[str, Any]:
-    """Score another setting from a finished dsi job's logits."""
-    folder = Path(job_folder).absolute()
-    job = read_json(folder / layout.JOB)
-    spec = DSISpec(job["spec"], folder.parents[1])
-    by_rule = {rule: model for model in spec.models for rule in model.rules}
-    if rule not in by_rule:
-        raise unknown("rule of this job", rule, by_rule)
-    chosen = Cascade.parse({**spec.settings[0].model_dump(), **setting})
-    chosen.check_members(spec.sources)
-    return score_part(spec, job["needs"], by_rule[rule], part, [chosen])[0]
+    def paths(self, name: str) -> list[Path]:
+        paths = (path for folder in self.folders for path in folder.glob(f"{name}-*.safetensors"))
+        return sorted(paths, key=lambda path: int(path.stem.rpartition("-")[2]))
 
+    def _read_blocks(self, name: str) -> list[LogitBlock]:
+        blocks = [LogitBlock.load(path) for path in self.paths(name)]
+        if not blocks:
+            raise UserError(f"stored logits of the {name} images are missing; delete transfer/ and launch again")
+        return blocks
 
-def score_part(
-    spec: DSISpec, shards: Sequence[str], model: Model, part: str, settings: Sequence[Cascade]
-) -> list[dict[str, Any]]:
-    tallies = [_Tally(setting, spec) for setting in settings]
-    for env, block in _blocks((model_folder(spec.root / shard, model.run_id, model.step) for shard in shards), part):
-        for tally in tallies:
-            tally.add(env, block)
-    return [tally.summary(per_class=part == "test") for tally in tallies]
+    def outcome(self, name: str, setting: Cascade) -> Outcome:
+        outcomes = [cascade(block.original, block.stored, setting, self.options.names) for block in self.blocks(name)]
+        joined = Outcome(*map(torch.cat, zip(*outcomes, strict=True)))
+        self._levels[name, repr(setting)] = torch.bincount(joined.levels, minlength=len(setting.start_times) + 1)
+        return joined
 
-
-def _blocks(folders: Iterable[Path], part: str) -> Iterator[tuple[int, LogitBlock]]:
-    seen, expected = 0, None
-    for path in sorted(path for folder in folders for path in folder.glob(f"{part}-*.safetensors")):
-        block = LogitBlock.load(path)
-        seen, expected = seen + len(block.labels), block.part_size
-        yield int(path.stem.split("-")[1]), block
-    if seen != expected:
-        raise UserError(
-            f"stored logits of the {part} images are missing; delete the transfer job's folder and launch again"
-        )
-
-
-class _Tally:
-    def __init__(self, setting: Cascade, spec: DSISpec) -> None:
-        self._setting, self._spec = setting, spec
-        self._images, self._correct = Counter[int](), Counter[int]()
-        self._levels = torch.zeros(len(setting.start_times) + 1, dtype=torch.long)
-        self._outcomes: Tensor = torch.zeros((), dtype=torch.long)
-        """[class, whether the base method is right, whether DSI is]"""
-
-    def add(self, env: int, block: LogitBlock) -> None:
-        outcome = cascade(block.original, block.stored, self._setting, self._spec.sources)
-        before, after = (logits.argmax(dim=1) == block.labels for logits in (block.original, outcome.logits))
-        counts = torch.bincount(4 * block.labels + 2 * before + after, minlength=4 * block.original.shape[1])
-        self._outcomes = self._outcomes + counts.view(-1, 2, 2)
-        self._levels += torch.bincount(outcome.levels, minlength=len(self._levels))
-        self._images[env] += len(after)
-        self._correct[env] += int(after.sum())
-
-    def summary(self, per_class: bool) -> dict[str, Any]:
-        setting, sources, n = self._setting, self._spec.sources, self._images.total()
+    def cost(self, names: Sequence[str], setting: Cascade) -> dict[str, Any]:
+        """Of images whose `outcome` has been asked for."""
+        sources, sampler = self.options.names, self.options.variant.sampler
+        levels = torch.stack([self._levels[name, repr(setting)] for name in names]).sum(dim=0).tolist()
         calls = sum(
-            int(self._levels[level:].sum()) * self._spec.variant.sampler.calls(setting.start_times[level - 1])
+            sum(levels[level:]) * sampler.calls(setting.start_times[level - 1])
             for level in levels_visited(setting, sources)
         )
-        summary = {
-            # Domains weigh the same, as in validation accuracy.
-            "accuracy": sum(self._correct[env] / self._images[env] for env in sorted(self._images)) / len(self._images),
-            "denoiser_calls": calls * len(setting.source_indices(sources)) / n,
-        }
-        if not per_class:
-            return summary
-        wrong, right = self._outcomes.unbind(dim=1)
-        return summary | {
-            "images": n,
-            "base_accuracy": int(right.sum()) / n,
-            "level_shares": [count / n for count in self._levels.tolist()],
-            "corrected": int(wrong[:, 1].sum()),
-            "spoilt": int(right[:, 0].sum()),
-            "preservation": _ratios(right),
-            "correction": _ratios(wrong),
+        return {
+            "denoiser_calls": calls * len(setting.source_indices(sources)) / sum(levels),
+            "level_shares": [count / sum(levels) for count in levels],
         }
 
 
-def _ratios(counts: Tensor) -> list[float | None]:
-    return [hit / (miss + hit) if miss + hit else None for miss, hit in counts.tolist()]
+def explore(job_folder: str | Path, rule: str | None = None, part: str = "test", **setting: Any) -> dict[str, Any]:
+    """Score another setting from a finished dsi job's logits. `rule` matters where a job served several."""
+    folder = Path(job_folder).absolute()
+    by_rule = {rule: applied for applied in read_applied(folder / layout.DSI_RESULTS) for rule in applied.rules}
+    rule = rule or ("validation" if "validation" in by_rule else min(by_rule, default=""))
+    if rule not in by_rule:
+        raise unknown("rule of this job", rule, by_rule)
+    stored = StoredLogits(Options.of_job(folder), _logit_folders(by_rule[rule]))
+    chosen = Cascade.parse({**stored.options.settings()[0].model_dump(), **setting})
+    chosen.check_members(stored.options.names)
+    names = sorted({path.stem.rpartition("-")[0] for path in stored.paths(part)}) or [part]
+    blocks = [stored.blocks(name) for name in names]
+    if sum(len(block.labels) for own in blocks for block in own) != blocks[0][0].part_size:
+        raise UserError(f"stored logits of the {part} images are missing; delete transfer/ and launch again")
+    labels = [torch.cat([block.labels for block in own]).numpy() for own in blocks]
+    plain = [torch.cat([block.original for block in own]).numpy() for own in blocks]
+    logits = [stored.outcome(name, chosen).logits.numpy() for name in names]
+    return tally(labels, plain, logits, in_full=part == "test") | stored.cost(names, chosen)
+
+
+def _logit_folders(applied: Applied) -> list[Path]:
+    root, model = applied.folder.parents[1], applied.members[0]
+    if applied.format_version > 1:
+        return [root / applied.entry["logits"]]
+    shards = read_json(applied.folder / layout.JOB)["needs"]
+    return [root / shard / f"{model.run_id}-step{model.step}" for shard in shards]

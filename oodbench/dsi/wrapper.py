@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from oodbench.core.plugins import load_plugins
 from oodbench.dsi.cascade import Prediction, cascade
 from oodbench.dsi.settings import Cascade
 from oodbench.results.choosing import Choice, Query, choose
@@ -50,24 +51,24 @@ class DSI:
         selection: str = "validation",
         dataset: str | None = None,
         algorithm: str | None = None,
+        row: str | None = None,
         test_domain: int | str | None = None,
         train_domain: int | str | None = None,
         trial_seed: int = 0,
         plugins: Sequence[str | Path] = (),
     ) -> "DSI":
         """The model behind one cell of a sweep's table; with `dsi`, also that variant's denoisers and setting."""
-        query = Query(dsi, selection, dataset, algorithm, test_domain, train_domain, trial_seed)
-        return cls.from_choice(choose(Path(input_dir), query), plugins)
+        load_plugins(plugins)
+        query = Query(dsi, selection, dataset, algorithm, row, test_domain, train_domain, trial_seed)
+        return cls.from_choice(choose(Path(input_dir), query))
 
     @classmethod
-    def from_choice(cls, choice: Choice, plugins: Sequence[str | Path] = ()) -> "DSI":
+    def from_choice(cls, choice: Choice) -> "DSI":
         from oodbench.dsi.selected import load_selected
 
-        classifier, translators = load_selected(choice, plugins)
-        blueprint = classifier.blueprint
-        return cls(
-            classifier, translators, classes=blueprint.classes, image_size=blueprint.image_size, **choice.setting
-        )
+        classifier, translators = load_selected(choice)
+        blueprint, setting = classifier.blueprint, choice.tried.setting if choice.tried else {"threshold": 0.0}
+        return cls(classifier, translators, classes=blueprint.classes, image_size=blueprint.image_size, **setting)
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Prediction:

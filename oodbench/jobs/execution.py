@@ -15,38 +15,54 @@ from oodbench.core.plugins import load_plugins
 from oodbench.datasets.trial import TrialData
 from oodbench.jobs import store
 from oodbench.jobs.graph import Job, Runtime
-from oodbench.jobs.stages import load_data, run_stage
+from oodbench.jobs.stages import STAGES
+from oodbench.jobs.stages.base import Work
+from oodbench.results.markers import mark_done, read_marker
+from oodbench.core.files import remove_scratch
 
 
-def execute(job: Job, root: Path, folder: Path, runtime: Runtime, data: TrialData | None = None) -> None:
-    """Do the job unless it is done. Whoever holds its lock is waited for. `data` spares listing it again."""
+def execute(work: Work) -> None:
+    """Do the job unless it is done. Whoever holds its lock is waited for."""
+    job, root, folder, stage = work.job, work.root, work.folder, STAGES[work.job.stage]
     folder.mkdir(parents=True, exist_ok=True)
     with store.job_lock(folder):
-        if store.finished_state(folder):
-            return
-        for marker in (layout.DONE, layout.FAILED):
-            (folder / marker).unlink(missing_ok=True)
+        store.add_files(folder, job.rows)
         # SLURM starts a job whatever became of the ones before it.
-        inputs = {key: store.finished_state(root / key) for key in job.needs}
-        unfinished = [key for key, state in inputs.items() if state is None]
+        inputs = {key: marker for key in job.needs if (marker := read_marker(root / key))}
+        if (own := read_marker(folder)) and store.is_current(job, own, inputs):
+            return
+        store.unmark(folder)
+        remove_scratch(folder)
+        unfinished = [key for key in job.needs if key not in inputs]
         if not job.can_run_without(len(unfinished)):
             raise UserError(f"its input {unfinished[0]} is not finished")
         description = {"stage": job.stage, "id": job.id, "label": job.label, "needs": job.needs, "spec": job.spec}
         write_json(folder / layout.JOB, {"format_version": layout.FORMAT_VERSION, **description})
-        load_plugins(runtime.plugins)
-        run_stage(job, root, folder, runtime, lambda: data or load_data(job))
-        store.mark_done(folder, partial=bool(unfinished) or "partial" in inputs.values())
+        load_plugins(work.runtime.plugins)
+        stage.run(stage.Spec.parse(job.spec), work)
+        mark_done(
+            folder,
+            stage.records,
+            {key: marker.stamp for key, marker in inputs.items()},
+            partial=bool(unfinished) or any(marker.state == "partial" for marker in inputs.values()),
+            stamped=not stage.fills_a_cache,
+            request=job.request,
+        )
         (folder / layout.SNAPSHOT).unlink(missing_ok=True)
 
 
 def execute_logged(job: Job, root: Path, runtime: Runtime) -> str | None:
-    """With output in the job's log. Returns the error as one line if the job failed."""
+    """In a process that oodbench owns, with output in the job's log. Returns the error as one line if the job failed."""
     folder = root / job.key
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _output_to(folder / layout.LOG):
             try:
-                execute(job, root, folder, runtime)
+                if STAGES[job.stage].uses_gpu:
+                    from oodbench.compute.hardware import tune_process
+
+                    tune_process()
+                execute(Work(job, root, folder, runtime))
             except Exception:
                 traceback.print_exc()
                 raise

@@ -5,7 +5,7 @@ import shutil
 import signal
 import socket
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +17,7 @@ from oodbench.core.errors import UserError
 from oodbench.core.files import read_json
 from oodbench.core.wording import counted
 from oodbench.jobs import store
-from oodbench.jobs.graph import STAGES, Plan
+from oodbench.jobs.graph import Plan
 from oodbench.jobs.launchers.slurm_queue import Ledger
 
 _MAX_LISTED = 20
@@ -30,13 +30,12 @@ def status(root: Path) -> str:
 
 
 def describe_states(root: Path, plan: Plan, found: Mapping[str, store.State], ledger: Ledger) -> str:
-    counts: dict[str, Counter[str]] = {stage: Counter() for stage in STAGES}
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
     for job in plan.jobs:
         counts[job.stage][found[job.key]] += 1
     lines = [
         f"{stage:<10} {', '.join(f'{count} {state}' for state, count in sorted(by_state.items()))}"
         for stage, by_state in counts.items()
-        if by_state
     ]
     slurm_logs = ledger.logs() if "failed" in found.values() else {}
     for wanted in ("running", "failed", "diverged"):

@@ -11,9 +11,11 @@ from oodbench.jobs.graph import Plan
 from oodbench.jobs.inspection import describe_states
 from oodbench.jobs.launchers.local import run_locally, worker_environments
 from oodbench.jobs.launchers.slurm_queue import Ledger, site_settings
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs.planner import plan_sweep
 from oodbench.jobs.sweep_file import Sweep
-from oodbench.results.expected import Entry, Expected, slot_of
+from oodbench.jobs.bookkeeping import enter
+from oodbench.core import layout
+from oodbench.jobs.graph import Job
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +35,13 @@ def launch(sweep: Sweep) -> bool:
         ledger = Ledger(root)
         if ledger.alive and not on_slurm:
             raise UserError(f"the sweep in {root} has jobs on SLURM; wait for them, or run 'cancel'")
-        expected = expected_of(sweep, plan)
-        expected.save(root)
-        plan.save(root)
-        found = store.states(root, plan, ledger.scheduled())
-        store.reopen(root, found)
+        earlier = Plan.load(root).jobs if ledger.alive and (root / layout.PLAN).exists() else []
+        found, replaced = enter(root, plan, ledger.scheduled())
+        store.reopen(root, plan, found)
         if ledger.tasks or ledger.relay:
-            superseded = set(expected.superseded)
+            obsolete = _with_dependents(replaced, earlier) - found.keys()
             # The relay has no jobs of its own, and a new one takes its place.
-            ledger.cancel([task for task in ledger.alive if superseded.issuperset(ledger.tasks.get(task, ()))])
+            ledger.cancel([task for task in ledger.alive if obsolete.issuperset(ledger.tasks.get(task, ()))])
             ledger.forget(found)
             ledger.save()
         found |= {key: "pending" for key, state in found.items() if state == "partial"}
@@ -59,34 +59,9 @@ def launch(sweep: Sweep) -> bool:
     return on_slurm or all(state in ("done", "diverged") for state in found.values())
 
 
-def expected_of(sweep: Sweep, plan: Plan) -> Expected:
-    expected = Expected(
-        selection=[*sweep.rules] if sweep.selection else None,
-        rule_settings=sweep.rule_settings,
-    )
-    for job in plan.jobs:
-        if job.stage not in ("train", "dsi"):
-            continue
-        spec = job.spec
-        slot = slot_of(spec)
-        expected.protocols[slot.protocol] = spec["protocol"]
-        entry = Entry(slot, split=sweep.split, search=spec["search"])
-        if job.stage == "train":
-            entry = entry._replace(hparams_seed=spec["hparams_seed"], auxiliary=spec["auxiliary"])
-        else:
-            entry = entry._replace(variant=spec["name"], target=spec["target"], rules=tuple(spec["rules"]))
-        expected.entries[job.key] = entry
-    if replaced := expected.inherit(Expected.load(sweep.folder), sweep.folder):
-        log.warning("%s", _describe_replaced(replaced))
-    return expected
-
-
-def _describe_replaced(entries: list[Entry]) -> str:
-    runs = Counter(entry.slot.algorithm for entry in entries if entry.variant is None)
-    results = Counter(entry.variant for entry in entries if entry.variant is not None)
-    parts = [f"{counted(count, 'finished run')} of {name}" for name, count in sorted(runs.items())]
-    parts += [f"{counted(count, 'DSI result')} of {name}" for name, count in sorted(results.items())]
-    return (
-        f"This launch has other settings or code, so the tables lose {', '.join(parts)}."
-        " Nothing is deleted: launching the old settings and code again restores them."
-    )
+def _with_dependents(keys: set[str], jobs: list[Job]) -> set[str]:
+    doomed = set(keys)
+    for job in jobs:
+        if doomed.intersection(job.needs):
+            doomed.add(job.key)
+    return doomed

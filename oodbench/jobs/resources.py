@@ -1,13 +1,12 @@
 """What jobs ask of SLURM. None of it affects a job's identity."""
 
 import re
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from oodbench.core.settings import Settings
 
-GPU_STAGES = ("train", "diffusion", "transfer", "expansion")
 _MANAGED_OPTIONS = {
     "array",
     "dependency",
@@ -23,16 +22,13 @@ _MANAGED_OPTIONS = {
 
 
 class Resources(Settings):
-    partition: str | None = None
-    account: str | None = None
-    gpus: int | None = Field(None, ge=0, le=1)
-    """By default one, for the stages that can use it, if the cluster has any."""
-    cpus: int = Field(4, ge=1)
-    memory: str | None = Field(None, pattern=r"^\d+[KMGT]$")
-    time: int = Field(240, ge=1)
-    """Minutes. A job that needs longer saves its state and is requeued."""
-    pack: int = Field(1, ge=1)
-    """Jobs run one after another in one allocation."""
+    partition: str | None = Field(None, description="default: the site's")
+    account: str | None = Field(None, description="default: the site's")
+    gpus: int | None = Field(None, ge=0, le=1, description="default: one where a stage can use it and there are any")
+    cpus: int = Field(4, ge=1, description="of each job")
+    memory: str | None = Field(None, pattern=r"^\d+[KMGT]$", description="of each job, such as 32G")
+    time: int = Field(240, ge=1, description="minutes; a job that needs longer saves its state and is requeued")
+    pack: int = Field(1, ge=1, description="jobs that run one after another in one allocation")
     options: dict[str, str | int | bool] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -53,19 +49,20 @@ class SlurmSettings(Resources):
     max_running: int = Field(256, ge=1)
     """Of one array."""
     max_timeouts: int = Field(20, ge=0)
-    prepare: Resources = Field(default_factory=Resources)
-    diffusion: Resources = Field(default_factory=Resources)
-    train: Resources = Field(default_factory=Resources)
-    expansion: Resources = Field(default_factory=Resources)
-    select: Resources = Field(default_factory=Resources)
-    transfer: Resources = Field(default_factory=Resources)
-    dsi: Resources = Field(default_factory=Resources)
+    stages: dict[str, Resources] = Field(default_factory=dict)
+    """A sweep file writes them as `[slurm.train]`."""
 
-    def for_stage(self, stage: str) -> Resources:
-        own: Resources = getattr(self, stage)
+    @classmethod
+    def _gather(cls, values: dict[str, Any]) -> dict[str, Any]:
+        tables = {key: own for key, own in values.items() if key not in cls.model_fields and isinstance(own, dict)}
+        rest = {key: own for key, own in values.items() if key not in tables}
+        return {**rest, "stages": {**values.get("stages", {}), **tables}} if tables else values
+
+    def for_stage(self, name: str, uses_gpu: bool, is_light: bool) -> Resources:
+        own = self.stages.get(name, Resources())
         shared = self.model_dump(include=set(Resources.model_fields), exclude_unset=True)
-        if stage not in GPU_STAGES:
+        if not uses_gpu:
             shared["gpus"] = 0
-        if stage in ("select", "dsi"):
+        if is_light:
             shared |= {"cpus": 1, "pack": 50}
         return Resources(**{**shared, **own.model_dump(exclude_unset=True), "options": self.options | own.options})

@@ -13,7 +13,8 @@ from filelock import FileLock, Timeout
 from oodbench.core import layout
 from oodbench.core.errors import UserError
 from oodbench.core.files import write_json, write_text
-from oodbench.jobs.graph import Job, Plan
+from oodbench.jobs.graph import Job, Labels, Plan
+from oodbench.results.markers import Marker, read_marker
 
 State = Literal["done", "diverged", "partial", "running", "queued", "failed", "blocked", "pending"]
 FINISHED: tuple[State, ...] = ("done", "diverged", "partial")
@@ -21,25 +22,23 @@ LIVE: tuple[State, ...] = ("running", "queued")
 REOPENED: tuple[State, ...] = ("failed", "blocked", "partial")
 LAUNCHER_ADDRESS = layout.SWEEP / "launcher.json"
 _LAUNCHER_LOCK = layout.SWEEP / "launcher.lock"
-_RECORD_FILES = (layout.RESULTS, layout.SELECTION, layout.DSI_RESULTS, layout.EXPANSION)
 
 
-def mark_done(folder: Path, partial: bool) -> None:
-    """`partial` means that some input had failed, so the job is redone at the next launch."""
-    sizes = {name: (folder / name).stat().st_size for name in _RECORD_FILES if (folder / name).exists()}
-    state = "diverged" if (folder / layout.DIVERGED).exists() else "partial" if partial else "done"
-    write_json(folder / layout.DONE, {"state": state, "sizes": sizes})
+def add_files(folder: Path, files: Labels) -> None:
+    """Those that the folder lacks."""
+    for name, values in files.items():
+        if not os.path.exists(os.path.join(folder, name)):
+            write_json(folder / name, values)
 
 
 def finished_state(folder: str | Path) -> State | None:
-    """None unless the marker is there and the records that it vouches for are whole."""
-    try:
-        with open(os.path.join(folder, layout.DONE), "rb") as file:
-            marker = json.loads(file.read())
-        whole = all(os.path.getsize(os.path.join(folder, name)) == size for name, size in marker["sizes"].items())
-    except (FileNotFoundError, ValueError):
-        return None
-    return marker["state"] if whole else None
+    marker = read_marker(folder)
+    return marker and marker.state
+
+
+def unmark(folder: Path) -> None:
+    for marker in (layout.DONE, layout.FAILED):
+        (folder / marker).unlink(missing_ok=True)
 
 
 def mark_failed(folder: Path, message: str) -> None:
@@ -87,15 +86,30 @@ def sole_launcher(root: Path, wait_seconds: float = 0.5) -> Iterator[None]:
         yield
 
 
+def job_folders(root: Path, plan: Plan) -> set[str]:
+    """The keys that have a folder. A few listings spare a look for every job that never started."""
+    names = set(os.listdir(root))
+    stages = {job.stage for job in plan.jobs} & names
+    return names | {f"{stage}/{name}" for stage in stages for name in os.listdir(root / stage)}
+
+
 def states(root: Path, plan: Plan, scheduled: Mapping[str, State]) -> dict[str, State]:
-    """By job key. `scheduled` is what SLURM says of the jobs that it was given."""
-    folders = set(os.listdir(root))
-    folders |= {
-        f"{stage}/{name}" for stage in {job.stage for job in plan.jobs} & folders for name in os.listdir(root / stage)
-    }
-    found: dict[str, State] = {}
+    """By job key. `scheduled` is what SLURM says of the jobs that it was given.
+
+    A job that finished is pending again if one of its inputs is, or has been redone since.
+    """
+    present, found = job_folders(root, plan), dict[str, State]()
+    # A select job also reads finished runs that only an earlier launch named.
+    keys = {key for job in plan.jobs for key in (job.key, *job.needs)} & present
+    markers = {key: marker for key in keys if (marker := read_marker(os.path.join(root, key)))}
     for job in plan.jobs:
-        state = _own_state(os.path.join(root, job.key)) if job.key in folders else None
+        state: State | None = None
+        if (marker := markers.get(job.key)) and is_current(job, marker, markers):
+            state = marker.state
+        elif markers.pop(job.key, None):
+            state = scheduled[job.key] if scheduled.get(job.key) in LIVE else "pending"
+        elif job.key in present:
+            state = _unfinished_state(os.path.join(root, job.key))
         state = state or scheduled.get(job.key, "pending")
         if state in ("pending", "failed") and _is_blocked(job, found):
             state = "blocked"
@@ -103,21 +117,25 @@ def states(root: Path, plan: Plan, scheduled: Mapping[str, State]) -> dict[str, 
     return found
 
 
-def _own_state(folder: str) -> State | None:
-    if state := finished_state(folder):
-        return state
+def is_current(job: Job, marker: Marker, inputs: Mapping[str, Marker]) -> bool:
+    """Whether a finished job was made from its inputs as they are now. `inputs` has the finished ones."""
+    if not marker.was_made_from({key: inputs[key].stamp for key in job.needs if key in inputs}):
+        return False
+    return all(key in inputs for key in marker.inputs)
+
+
+def _unfinished_state(folder: str) -> State | None:
     if os.path.exists(os.path.join(folder, layout.FAILED)):
         return "failed"
     return "running" if is_held(job_lock(Path(folder))) else None
 
 
 def _is_blocked(job: Job, found: Mapping[str, State]) -> bool:
-    return not job.can_run_without(sum(found[key] in ("failed", "blocked") for key in job.needs))
+    return not job.can_run_without(sum(found.get(key) in ("failed", "blocked") for key in job.needs))
 
 
-def reopen(root: Path, found: Mapping[str, State]) -> None:
-    """Make failed jobs pending again, and with them whatever finished without their results."""
-    for key, state in found.items():
-        if state in REOPENED:
-            (root / key / layout.FAILED).unlink(missing_ok=True)
-            (root / key / layout.DONE).unlink(missing_ok=True)
+def reopen(root: Path, plan: Plan, found: Mapping[str, State]) -> None:
+    """Make failed jobs pending again, and with them whatever finished without their results or is outdated."""
+    for key in job_folders(root, plan) & found.keys():
+        if found[key] in (*REOPENED, "pending"):
+            unmark(root / key)

@@ -14,10 +14,13 @@ from oodbench.core.settings import Settings
 from oodbench.dsi.settings import Variant
 from oodbench.jobs.resources import SlurmSettings
 from oodbench.results.protocol import Distance, Precision, VariationSamples
-from oodbench.results.rules import RuleName, RuleSettings
+from oodbench.results.recipes import RuleSettings
+from oodbench.results.protocol import DEFAULT_DELTA
+from functools import cached_property
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 Names = Annotated[list[str], Field(min_length=1)]
+_LARGEST_EXPONENT, _SMALLEST_MEANT_EXPONENT = 30, 0.1
 Launcher = Literal["local", "multi_gpu", "slurm", "dummy"]
 
 
@@ -34,7 +37,17 @@ class Range(Settings):
         interval = self.uniform or self.log10_uniform or self.log2_uniform
         if interval and interval[0] >= interval[1]:
             raise ValueError(f"the range {interval} is empty; put a fixed value under hparams")
+        if exponents := self.log10_uniform or self.log2_uniform:
+            kind, base = ("log10_uniform", 10) if self.log10_uniform else ("log2_uniform", 2)
+            low, high = exponents
+            # Exponents that are small, positive and far apart are the values themselves, as in [1e-5, 1e-3].
+            if max(-low, high) > _LARGEST_EXPONENT or (0 < 3 * low <= high and low <= _SMALLEST_MEANT_EXPONENT):
+                raise ValueError(f"{kind} takes exponents, so {exponents} means {base}^{low:g} to {base}^{high:g}")
         return self
+
+    def extremes(self) -> list[Any]:
+        powers = [10**end for end in self.log10_uniform or ()] + [2**end for end in self.log2_uniform or ()]
+        return self.choice or self.uniform or powers
 
 
 class Search(Settings):
@@ -43,70 +56,104 @@ class Search(Settings):
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
 
 
-class VariationSettings(RuleSettings):
+class RowSettings(Search):
+    algorithm: str = "ERM"
+    steps: int | None = Field(None, ge=1)
+
+
+class VariationSettings(Settings):
+    delta: float = Field(DEFAULT_DELTA, ge=0)
+    r0: float | None = Field(None, ge=0)
     distance: Distance = "total_variation"
     samples: VariationSamples = "validation"
     expansion: bool = False
 
 
+def _flag(default: Any, help_text: str, **limits: Any) -> Any:
+    """A key with a description is also a flag of the commands."""
+    return Field(default, description=help_text, **limits)
+
+
 class Sweep(Search):
     name: str = "sweep"
-    datasets: Names
+    datasets: Names = _flag(..., "registered names, domain/class/image folders or CSV files")
     dataset_options: dict[str, Any] = Field(default_factory=dict)
-    algorithms: Names = Field(["ERM"])
+    algorithms: Names = _flag(["ERM"], "each is a row; append +SWAD for weight averaging")
+    rows: dict[str, RowSettings] = Field(default_factory=dict)
+    hparams: dict[str, Any] = _flag({}, "fixed hyperparameters, as a JSON object")
     per_algorithm: dict[str, Search] = Field(default_factory=dict)
     per_dataset: dict[str, Search] = Field(default_factory=dict)
-    plugins: list[str] = Field(default_factory=list)
+    plugins: list[str] = _flag([], "Python files with your own algorithms, datasets, post-hoc methods or rules")
 
-    split: Literal["leave_one_out", "single_source"] = "leave_one_out"
-    test_envs: list[int | str] = Field(default_factory=list)
-    train_envs: list[int | str] = Field(default_factory=list)
-    holdout_fraction: float = Field(0.2, gt=0, lt=1)
-    n_hparams: int | None = Field(None, ge=1)
-    n_hparams_from: int = Field(0, ge=0)
-    repeats: int = Field(1, ge=1)
-    n_trials: int = Field(3, ge=1)
-    seed: int = Field(0, ge=0)
+    split: Literal["leave_one_out", "single_source"] = _flag("leave_one_out", "which domains are trained on")
+    test_envs: list[int | str] = _flag([], "held-out domains, by position or name")
+    train_envs: list[int | str] = _flag([], "the sources of a single_source split")
+    holdout_fraction: float = _flag(0.2, "of each domain", gt=0, lt=1)
+    n_hparams: int | None = _flag(None, "hyperparameter draws (default: 20); draw 0 is the defaults", ge=1)
+    n_hparams_from: int = _flag(0, "the first draw", ge=0)
+    repeats: int = _flag(1, "of each run, with other seeds", ge=1)
+    n_trials: int = _flag(3, "each has its own splits and draws", ge=1)
+    seed: int = _flag(0, "any other value changes every run's seed", ge=0)
 
-    steps: int | None = Field(None, ge=1)
-    checkpoint_freq: int | None = Field(None, ge=1)
-    first_checkpoint: int = Field(0, ge=0)
-    precision: Precision = "auto"
-    max_test_images: int | None = Field(None, ge=1)
-    max_validation_images: int | None = Field(None, ge=1)
-    score_training_splits: bool = False
-    keep_checkpoints: Literal["none", "selectable", "all"] = "selectable"
+    steps: int | None = _flag(None, "of training (default: the dataset's)", ge=1)
+    checkpoint_freq: int | None = _flag(None, "steps between evaluations (default: the dataset's)", ge=1)
+    first_checkpoint: int = _flag(0, "earlier steps are not evaluated", ge=0)
+    precision: Precision = _flag("auto", "auto is bf16 where it is native")
+    max_test_images: int | None = _flag(None, "score only so many of each in-split", ge=1)
+    max_validation_images: int | None = _flag(None, "score only so many of each out-split", ge=1)
+    score_training_splits: bool = _flag(False, "also score the training in-splits")
+    keep_checkpoints: Literal["none", "selectable", "all"] = _flag("selectable", "the weights that stay on disk")
 
-    selection: Annotated[list[RuleName], Field(min_length=1)] | None = None
+    selection: Names | None = _flag(None, "the rules that pick each cell's model")
     variation: VariationSettings = Field(default_factory=VariationSettings)
     dsi: dict[str, Variant] = Field(default_factory=dict)
+    posthoc: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
-    data_dir: str | None = None
-    output_dir: str | None = None
-    cache_dir: str | None = None
-    command_launcher: Launcher = "local"
-    workers: int | None = Field(None, ge=1, le=1024)
-    jobs_per_gpu: int = Field(1, ge=1, le=64)
-    snapshot_seconds: float = Field(300, ge=0)
+    data_dir: str | None = _flag(None, "the folder that holds the datasets")
+    output_dir: str | None = _flag(None, "for the results (default: results/<sweep name>)")
+    cache_dir: str | None = _flag(None, "for decoded images (default: $OODBENCH_CACHE_DIR or ~/.cache/oodbench)")
+    command_launcher: Launcher = _flag("local", "where the jobs run")
+    workers: int | None = _flag(None, "jobs at once on this machine", ge=1, le=1024)
+    jobs_per_gpu: int = _flag(1, "jobs at once on each GPU", ge=1, le=64)
+    snapshot_seconds: float = _flag(300, "the most work that a killed job loses", ge=0)
     slurm: SlurmSettings = Field(default_factory=SlurmSettings)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.keep_checkpoints == "none" and (self.dsi or self.variation.expansion):
-            raise ValueError("DSI and the expansion function need checkpoints, but keep_checkpoints is 'none'")
+        if self.keep_checkpoints == "none" and (self.dsi or self.posthoc or self.variation.expansion):
+            raise ValueError("post-hoc methods and the expansion function need checkpoints, but none are kept")
         if self.train_envs and self.split != "single_source":
             raise ValueError("train_envs picks the sources of split = 'single_source'")
-        if "" in self.dsi:
-            raise ValueError("a DSI variant needs a name")
+        if any(not name.strip() for name in (*self.dsi, *self.posthoc, *self.rows)):
+            raise ValueError("a row or a post-hoc variant needs a name")
+        if twins := (self.dsi.keys() & self.posthoc.keys()) | (self.rows.keys() & set(self.plain_algorithms)):
+            raise ValueError(f"the name {min(twins)!r} is used twice")
+        for name, table in self.posthoc.items():
+            if not isinstance(table.get("method"), str):
+                raise ValueError(f"posthoc.{name} needs a method")
         return self
 
     @property
-    def rules(self) -> list[RuleName]:
-        return list(dict.fromkeys(self.selection or ["validation"]))
+    def plain_algorithms(self) -> list[str]:
+        """Those that are a row under their own name."""
+        return [] if self.rows and "algorithms" not in self.model_fields_set else list(dict.fromkeys(self.algorithms))
+
+    @cached_property
+    def variants(self) -> dict[str, tuple[str, dict[str, Any]]]:
+        """Each post-hoc variant's method, and the rest of its table."""
+        tables = {name: {**own.model_dump(exclude_unset=True), "method": "dsi"} for name, own in self.dsi.items()}
+        return {
+            name: (table["method"], {key: value for key, value in table.items() if key != "method"})
+            for name, table in (tables | self.posthoc).items()
+        }
 
     @property
-    def rule_settings(self) -> dict[str, Any]:
-        return self.variation.model_dump(include=set(RuleSettings.model_fields))
+    def rules(self) -> list[str]:
+        return list(dict.fromkeys(self.selection or ["validation"]))
+
+    @cached_property
+    def rule_settings(self) -> RuleSettings:
+        return RuleSettings(delta=self.variation.delta, r0=self.variation.r0)
 
     @property
     def folder(self) -> Path:
@@ -123,11 +170,15 @@ def read_sweep(file: str | Path | None = None, **overrides: Any) -> Sweep:
             else "give a sweep file right after the command, or --dataset with a name or your own folder"
             + " (--data_dir only says where named datasets are)" * ("data_dir" in values)
         )
+    if "steps" in overrides and isinstance(values.get("rows"), dict):
+        for label, row in values["rows"].items():
+            if isinstance(row, dict) and "steps" not in overrides.get("rows", {}).get(label, {}):
+                row.pop("steps", None)
     with spotting_misplaced_keys():
         sweep = Sweep.parse(values)
-    # An overriding value holds for every dataset and algorithm, whatever the file says of single ones.
+    # An overriding value holds for every dataset, algorithm and row, whatever the file says of single ones.
     pinned = overrides.get("hparams", {})
-    for group in ("per_dataset", "per_algorithm"):
+    for group in ("per_dataset", "per_algorithm", "rows"):
         for owner, own in getattr(sweep, group).items():
             also_overriding = overrides.get(group, {}).get(owner, {})
             for table in Search.model_fields:

@@ -1,180 +1,213 @@
-"""Everything that a results folder holds, grouped by the table cell and trial that it belongs to."""
+"""Everything that a results folder holds, grouped by the row, cell and trial that it belongs to."""
 
-import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-from pydantic_core import from_json
+from typing import Any, NamedTuple, TypeVar
 
 from oodbench.core import layout
 from oodbench.core.errors import UserError
 from oodbench.core.wording import counted
-from oodbench.results.expected import Entry, Expected, as_slot
+from oodbench.results.imported import Imported, was_replaced
+from oodbench.results.launches import Launches
+from oodbench.results.posthoc import Applied, Tried, read_all_applied
 from oodbench.results.protocol import Protocol
-from oodbench.results.records import Damaged, Run, Slot, check_version, parse_protocol, read_run
-from oodbench.results.rules import Candidate, RuleSettings, candidates, select, select_dsi_setting
+from oodbench.results.recipes import PosthocRow, Row, RuleSettings, TableKey
+from oodbench.results.records import Run, Slot, read_runs
+from oodbench.results.rules import Candidate, best_of_each_run, candidates, select
+
+AnyRow = TypeVar("AnyRow", Row, PosthocRow)
 
 
-@dataclass(frozen=True)
-class DSIRecord:
-    folder: Path
-    values: dict[str, Any]
+class Place(NamedTuple):
+    """A cell and trial within a row."""
 
-    def model(self, rule: str, pick: Candidate) -> dict[str, Any] | None:
-        """None unless DSI ran on exactly the checkpoint that the rule picks now."""
-        for model in self.values["models"]:
-            if rule in model["rules"] and (model["run_id"], model["step"]) == (pick.run.id, pick.record["step"]):
-                return model
-        return None
-
-    def chosen(self, rule: str, pick: Candidate) -> dict[str, Any] | None:
-        model = self.model(rule, pick)
-        return model and select_dsi_setting(rule, model["results"])
+    train_envs: tuple[int, ...]
+    target: int
+    trial_seed: int
 
 
 @dataclass
 class Group:
-    """One algorithm's candidates for one target and trial."""
+    """One row's candidates for one cell and trial. They all have the row's recipe."""
 
-    slot: Slot
-    target: int
-    protocol: Protocol
+    label: str
+    """The row's, told apart from others of that label."""
+    row: Row
+    place: Place
+    rule_settings: RuleSettings
     runs: list[Run] = field(default_factory=list)
-    missing: list[Entry] = field(default_factory=list)
-    dsi: dict[str, DSIRecord] = field(default_factory=dict)
-    dsi_rules: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """The rules that each variant was launched for, finished or not."""
+    missing: list[Slot] = field(default_factory=list)
+    posthoc: dict[str, list[Applied]] = field(default_factory=dict)
+    """By the post-hoc row's label: what was made from any of these runs."""
+
+    @property
+    def protocol(self) -> Protocol:
+        return self.row.recipe.protocol
+
+    @property
+    def target(self) -> int:
+        return self.place.target
 
     @property
     def train_domains(self) -> list[str]:
-        return [self.protocol.domains[env] for env in self.slot.train_envs]
+        return [self.protocol.domains[env] for env in self.place.train_envs]
 
-    def pick(self, rule: str, settings: RuleSettings) -> Candidate | None:
-        return select(candidates(rule, self.runs, self.target, settings))
+    def candidates(self, rule: str) -> list[Candidate]:
+        return candidates(rule, self.runs, self.target, self.rule_settings)
+
+    def pick(self, rule: str) -> Candidate | None:
+        return select(self.candidates(rule))
+
+    def applied(self, rule: str, variant: str) -> tuple[Applied, Tried] | None:
+        """None unless the method ran on exactly the models that the rule picks now."""
+        ranked = best_of_each_run(self.candidates(rule))
+        # Rules may agree on the models, and the rule's own job comes first.
+        for applied in sorted(self.posthoc.get(variant, ()), key=lambda applied: rule not in applied.rules):
+            if applied.was_made_from(ranked) and (chosen := applied.chosen(rule)):
+                return applied, chosen
+        return None
 
 
 @dataclass
 class Collection:
     root: Path
     groups: list[Group]
-    runs: list[Run]
-    selection: list[str] | None
-    rule_settings: RuleSettings
+    posthoc_rows: dict[TableKey, dict[str, PosthocRow]]
+    """By table, then by label."""
+    last_protocols: set[str]
+    """The table keys of the last launch's protocols."""
     notes: list[str]
     """About the folder as a whole."""
 
+    @property
+    def runs(self) -> list[Run]:
+        """The finished runs that some row shows."""
+        return list({run.id: run for group in self.groups for run in group.runs}.values())
+
     @classmethod
-    def read(cls, root: Path) -> "Collection":
+    def read(cls, root: Path, every_recipe: bool = False, rule_settings: Mapping[str, Any] = {}) -> "Collection":
+        """`rule_settings` override those that the rows were launched with."""
         if not root.is_dir():
             raise UserError(f"the folder {root} does not exist")
-        expected = Expected.load(root)
-        runs, unfinished, notes = _read_runs(root, set(expected.superseded))
-        protocols = {key: parse_protocol(values)[1] for key, values in expected.protocols.items()}
-        protocols |= {run.slot.protocol: run.protocol for run in [*runs, *unfinished]}
-        finished = {run.id for run in runs}
-        missing = [entry for key, entry in expected.entries.items() if entry.variant is None and key not in finished]
-        missing += [
-            Entry(run.slot, run.hparams_seed, run.auxiliary) for run in unfinished if run.id not in expected.entries
-        ]
-        groups = _group(runs, missing, protocols)
-        if runs and not groups:
-            raise UserError(
-                f"{root} holds only runs with two held-out domains, which just serve the leave_one_out rule"
-            )
+        launches, imported = Launches.load(root), Imported(root)
+        runs, notes = read_runs(root)
+        rows, by_recipe = _rows_and_runs(runs, launches, imported)
+        expected = imported.runs | launches.runs
+        last_protocols = {launches.rows[key].table.protocol for key in launches.last} or imported.last_protocols()
+        # A protocol that was given up before any result should not haunt the tables.
+        alive = last_protocols | {row.table.protocol for run in runs if run.finished for row in run.rows}
+        rows = [row for row in rows if row.table.protocol in alive or row.key not in launches.rows]
+
+        groups = []
+        for label, row in _shown(rows, launches.rows, every_recipe):
+            settings = RuleSettings.parse({**row.rule_settings.model_dump(), **rule_settings})
+            groups += _groups(label, row, settings, by_recipe[row.recipe.key], expected.get(row.key))
         if not groups:
-            raise UserError(notes[0] if notes else _no_runs(root))
+            raise UserError(_why_empty(root, runs, notes))
+        collection = cls(root, groups, {}, last_protocols, notes)
+        shown = {run.id for run in collection.runs}
+        served = (run for run in runs if run.finished and not run.slot.auxiliary)
+        collection._note_left_out({run.id for run in served} - shown, "run", "hyperparameters or code")
+        collection._add_posthoc({run.id: run for run in runs}, launches, imported, every_recipe)
+        return collection
 
-        for entry in expected.entries.values():
-            if entry.variant is not None and (group := groups.get(_group_slot(entry.slot, entry.target))):
-                group.dsi_rules[entry.variant] = entry.rules
-        # Of two results for one place, the one that a launch still expects comes last and stays.
-        found = _read_dsi(root, set(expected.superseded), notes)
-        for record in sorted(found, key=lambda record: layout.job_key("dsi", record.folder.name) in expected.entries):
-            if group := groups.get(_group_slot(as_slot(record.values["slot"]), record.values["target"])):
-                group.dsi[record.values["variant"]] = record
-                group.dsi_rules[record.values["variant"]] = tuple(record.values["rules"])
-        settings = RuleSettings(**expected.rule_settings)
-        return cls(root, [groups[key] for key in sorted(groups)], runs, expected.selection, settings, notes)
+    def _add_posthoc(self, runs: Mapping[str, Run], launches: Launches, imported: Imported, every_recipe: bool) -> None:
+        found, notes = read_all_applied(self.root)
+        self.notes += notes
+        rows = list(imported.posthoc_rows.values())
+        results: dict[tuple[str, str, int], list[Applied]] = defaultdict(list)
+        for applied in found:
+            own, run_id = applied.rows, applied.members[0].run_id
+            if applied.format_version == 1 and run_id in runs:
+                own = [*own, imported.posthoc_row_of(applied, runs[run_id])]
+            rows += own
+            for recipe in {row.recipe for row in own}:
+                results[recipe, run_id, applied.target].append(applied)
+        merged: dict[str, PosthocRow] = {}
+        for row in [*rows, *launches.posthoc_rows.values()]:
+            rules = list(dict.fromkeys([*merged.get(row.key, row).rules, *row.rules]))
+            merged[row.key] = row.model_copy(update={"rules": rules})
+        for label, row in _shown(merged.values(), launches.posthoc_rows, every_recipe):
+            self.posthoc_rows.setdefault(row.table, {})[label] = row
+        left_out = {str(applied.folder) for applied in found}
+        for group in self.groups:
+            for label, row in self.posthoc_rows.get(group.row.table, {}).items():
+                if own_results := [a for run in group.runs for a in results.get((row.recipe, run.id, group.target), ())]:
+                    group.posthoc[label] = own_results
+                    left_out -= {str(applied.folder) for applied in own_results}
+        self._note_left_out(left_out, "post-hoc result", "settings or runs")
 
-
-def _no_runs(root: Path) -> str:
-    sweeps = sorted(str(root / path.relative_to(root).parts[0]) for path in root.glob(f"*/{layout.EXPECTED}"))
-    return f"{root} holds no runs" + f"; give one of the sweeps in it: {', '.join(sweeps)}" * bool(sweeps)
-
-
-def _read_runs(root: Path, superseded: set[str]) -> tuple[list[Run], list[Run], list[str]]:
-    """Finished runs, unfinished ones, and notes. The folder may itself be one run."""
-    finished: dict[str, Run] = {}
-    unfinished, notes, replaced = [], [], 0
-    for folder in [root, *(root / name for name in sorted(os.listdir(root)))]:
-        if not os.path.isfile(os.path.join(folder, layout.RESULTS)):
-            continue
-        if folder.name in superseded:
-            replaced += 1
-            continue
-        # The marker is read first: a run that finishes meanwhile must not pass with half of its records.
-        done = os.path.exists(os.path.join(folder, layout.DONE))
-        try:
-            run = read_run(folder)
-        except Damaged as error:
-            diverged = (folder / layout.DIVERGED).exists()
-            notes.append(
-                f"Left out {folder.name}, which diverged before any checkpoint." if diverged else f"Left out: {error}"
+    def _note_left_out(self, results: set[str], noun: str, changed: str) -> None:
+        if results:
+            self.notes.append(
+                f"Left out {counted(len(results), noun)} that a later launch replaced with other {changed};"
+                " --all shows every recipe."
             )
-            continue
-        last_step = run.checkpoints[-1]["step"] + 1 if run.protocol.steps else None
-        if done and not run.cut_short and (run.diverged or last_step == run.protocol.steps):
-            finished[run.id] = run
-        else:
-            unfinished.append(run)
-    if replaced:
-        notes.append(_replaced_note(replaced, "run", "hyperparameters or code"))
-    return list(finished.values()), unfinished, notes
 
 
-def _read_dsi(root: Path, superseded: set[str], notes: list[str]) -> list[DSIRecord]:
-    records, replaced = [], 0
-    for path in sorted(root.glob(f"dsi/*/{layout.DSI_RESULTS}")):
-        if layout.job_key("dsi", path.parent.name) in superseded:
-            replaced += 1
-            continue
-        try:
-            records.append(DSIRecord(path.parent, from_json(path.read_bytes())))
-            check_version(records[-1].values, path)
-        except ValueError:
-            notes.append(f"Left out: {path} is damaged")
-    if replaced:
-        notes.append(_replaced_note(replaced, "DSI result", "settings or candidate runs"))
-    return records
+def _rows_and_runs(
+    runs: Sequence[Run], launches: Launches, imported: Imported
+) -> tuple[list[Row], dict[str, dict[str, Run]]]:
+    """Every row that the folder knows of, and by recipe key its runs by id."""
+    rows: dict[str, Row] = {}
+    by_recipe: dict[str, dict[str, Run]] = defaultdict(dict)
+    # Of two copies of one run, the finished one comes last and stays.
+    for run in sorted(runs, key=lambda run: run.finished):
+        for row in run.rows if run.format_version > 1 else [*run.rows, imported.row_of(run)]:
+            rows[row.key] = row
+            by_recipe[row.recipe.key][run.id] = run
+    return list((imported.rows | rows | launches.rows).values()), by_recipe
 
 
-def _replaced_note(count: int, noun: str, changed: str) -> str:
-    return f"Left out {counted(count, noun)} that a later launch replaced with other {changed}."
+def _shown(rows: Iterable[AnyRow], launched: Iterable[str], every_recipe: bool) -> list[tuple[str, AnyRow]]:
+    """Of the rows with one label, the last launched; all of them where that is unknown. Each with a distinct label."""
+    order = {key: number for number, key in enumerate(launched, start=1)}
+    rivals: dict[tuple[TableKey, str], list[AnyRow]] = defaultdict(list)
+    for row in rows:
+        rivals[row.table, row.label].append(row)
+    shown = []
+    for own in rivals.values():
+        own.sort(key=lambda row: (-order.get(row.key, 0), was_replaced(row), row.key))
+        if not every_recipe:
+            own = own[:1] if own[0].key in order else [row for row in own if not was_replaced(row)]
+        shown += [(f"{row.label} ({row.key[:6]})" if len(own) > 1 else row.label, row) for row in own]
+    return shown
 
 
-def _group_slot(slot: Slot, target: int | None) -> Slot:
-    """What else a run was tested on makes no difference to one target."""
-    return slot._replace(test_envs=() if target is None else (target,))
+def places_of(slot: Slot) -> list[Place]:
+    if not slot.auxiliary:
+        return [Place(slot.train_envs, target, slot.trial_seed) for target in slot.test_envs]
+    # It scores the run that trains on its other held-out domain too.
+    domains = {*slot.train_envs, *slot.test_envs}
+    return [Place(tuple(sorted(domains - {target})), target, slot.trial_seed) for target in slot.test_envs]
 
 
-def _group(runs: list[Run], missing: list[Entry], protocols: dict[str, Protocol]) -> dict[Slot, Group]:
-    groups: dict[Slot, Group] = {}
-    members: list[Run | Entry] = [*runs, *missing]
-    for member in members:
-        for target in member.slot.test_envs:
-            slot = _group_slot(member.slot, target)
-            if member.auxiliary:
-                # It scores the run that trains on its other held-out domain too.
-                slot = slot._replace(train_envs=tuple(sorted({*slot.train_envs, *member.slot.test_envs} - {target})))
-            if slot not in groups:
-                groups[slot] = Group(slot, target, protocols[slot.protocol])
-            if isinstance(member, Run):
-                groups[slot].runs.append(member)
-            else:
-                groups[slot].missing.append(member)
-    return {
-        slot: group
-        for slot, group in groups.items()
-        if not all(run.auxiliary for run in group.runs) or not all(entry.auxiliary for entry in group.missing)
-    }
+def _groups(
+    label: str, row: Row, settings: RuleSettings, runs: Mapping[str, Run], expected: Mapping[str, Slot] | None
+) -> list[Group]:
+    if expected is None:
+        expected = {key: run.slot for key, run in runs.items() if not run.finished}
+    finished = {key: run for key, run in runs.items() if run.finished}
+    slots: dict[Place, dict[str, Slot]] = defaultdict(dict)
+    for key, slot in ({key: run.slot for key, run in finished.items()} | dict(expected)).items():
+        for place in places_of(slot) if slot.n_training == row.n_training else ():
+            slots[place][key] = slot
+    groups = []
+    for place, own in sorted(slots.items()):
+        # A run's seed depends on all the domains that it is tested on, so only runs that agree on them compete.
+        tested = [(key in expected, len(s.test_envs), s.test_envs) for key, s in own.items() if not s.auxiliary]
+        if tested:
+            *_, test_envs = max(tested)
+            keys = [key for key, slot in own.items() if slot.auxiliary or slot.test_envs == test_envs]
+            present = [finished[key] for key in keys if key in finished]
+            groups.append(Group(label, row, place, settings, present, [own[k] for k in keys if k not in finished]))
+    return groups
+
+
+def _why_empty(root: Path, runs: Sequence[Run], notes: Sequence[str]) -> str:
+    if runs:
+        return f"{root} holds only runs with two held-out domains, which just serve the leave_one_out rule"
+    sweeps = sorted(str(path.parent) for path in root.glob(f"*/{layout.SWEEP}"))
+    return notes[0] if notes else f"{root} holds no runs" + f"; give one of the sweeps in it: {', '.join(sweeps)}" * bool(sweeps)

@@ -1,5 +1,7 @@
 """What runs must have in common to be compared in one table."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import Field
@@ -17,6 +19,8 @@ NETWORK_HPARAMS = (
     "class_balanced",
 )
 """Hyperparameters that belong to the protocol, not to the search."""
+OPTIONAL_NETWORK_HPARAMS = {"tuning": "full", "head_init": "random"}
+"""More of them. A protocol leaves them out at these values."""
 
 Precision = Literal["auto", "bf16", "fp32"]
 Distance = Literal["total_variation", "symmetric_kl", "l2"]
@@ -46,7 +50,17 @@ class Protocol(Settings):
     variation_samples: VariationSamples = "validation"
     harness: Literal["oodbench", "DomainBed"] = "oodbench"
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Leaves out defaults, so that a field added later does not orphan finished runs."""
         return digest(self.model_dump(exclude_defaults=True, exclude={"differences"}))
+
+    @cached_property
+    def table_key(self) -> str:
+        """Format 1 kept a checksum of the weights in `network`. That is a recipe's business, not a table's."""
+        return digest(self.model_dump(exclude_defaults=True, exclude={"differences": True, "network": {"weights"}}))
+
+
+def network_of(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    optional = {name: hparams[name] for name, usual in OPTIONAL_NETWORK_HPARAMS.items() if hparams.get(name, usual) != usual}
+    return {name: hparams[name] for name in NETWORK_HPARAMS if name in hparams} | optional

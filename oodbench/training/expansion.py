@@ -19,7 +19,7 @@ from oodbench.variation import sup_variation
 
 def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
     """At the run's last checkpoint, with the bandwidth of the training domains for both figures."""
-    runner = Runner(Classifier(layout.checkpoint(run.folder, run.checkpoints[-1]["step"])).algorithm)
+    runner = Runner(Classifier(layout.checkpoint(run.folder, run.checkpoints[-1].step)).algorithm)
     protocol, distance = run.protocol, run.protocol.variation_distance
     envs = [*run.slot.train_envs, *run.slot.test_envs]
     splits = [score(runner, data, env, scored_split(data, env, protocol).outside, with_features=True) for env in envs]

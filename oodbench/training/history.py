@@ -15,7 +15,8 @@ from oodbench.algorithms import Algorithm
 from oodbench.compute.tensor_files import save_tensors
 from oodbench.core import layout
 from oodbench.core.files import write_text
-from oodbench.results.scores import selectable_steps
+from oodbench.results.recipes import Row
+from oodbench.results.records import Checkpoint
 from oodbench.training.models import Blueprint, save_model
 from oodbench.training.spec import TrainSpec
 
@@ -24,6 +25,7 @@ class History:
     def __init__(self, folder: Path, run_id: str, spec: TrainSpec, blueprint: Blueprint, algorithm: Algorithm) -> None:
         self._folder, self._spec, self._blueprint, self._algorithm = folder, spec, blueprint, algorithm
         self._header = _header(run_id, spec, blueprint, algorithm)
+        self._rows = Row.read_all(folder, {}) if folder.is_dir() else []
         self.records: list[dict[str, Any]] = []
         self._per_feature: dict[str, Tensor] = {}
         self._needed_on_resume: set[int] = set()
@@ -39,8 +41,11 @@ class History:
     def write(self) -> None:
         if self._per_feature:
             save_tensors(self._folder / layout.FEATURES, self._per_feature)
-        lines = [json.dumps({**_finite(record), **self._header}) + "\n" for record in self.records]
-        write_text(self._folder / layout.RESULTS, "".join(lines))
+        lines = [{**_finite(record), **self._header} for record in self.records]
+        if lines and self._rows:
+            # A copy of this file alone then still says which runs it may compete with.
+            lines[0]["row"] = self._rows[0].model_dump()
+        write_text(self._folder / layout.RESULTS, "".join(json.dumps(line) + "\n" for line in lines))
         self.prune(self._needed_on_resume)
 
     def prune(self, spare: set[int]) -> None:
@@ -60,9 +65,7 @@ class History:
         self._needed_on_resume = self._wanted()
 
     def _wanted(self) -> set[int]:
-        if self._spec.keep == "selectable":
-            return selectable_steps(self.records, self._spec.train_envs)
-        return {record["step"] for record in self.records if self._spec.keep == "all"}
+        return self._spec.kept_steps([Checkpoint(record["step"], record) for record in self.records])
 
 
 def _finite(record: dict[str, Any]) -> dict[str, Any]:

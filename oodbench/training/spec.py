@@ -1,5 +1,8 @@
 """Everything that determines one training run."""
 
+from oodbench.results.records import Checkpoint
+from oodbench.results.scores import selectable_steps
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from oodbench.algorithms import ALGORITHMS, Algorithm
@@ -15,21 +18,35 @@ SWAD_HPARAMS: Space = {
 }
 
 
+KEEP_LEVELS = ("none", "selectable", "all")
+
+
 class TrainSpec(Settings):
     protocol: Protocol
     algorithm: str
-    code: str | None
+    revision: int = 1
+    code: str | None = None
+    """A checksum of a plug-in's source."""
+    weights: str | None = None
+    """A checksum of the backbone's initial weights."""
     hparams: dict[str, Any]
     hparams_seed: int
     trial_seed: int
     seed: int
     train_envs: list[int]
     test_envs: list[int]
-    auxiliary: bool
+    auxiliary: bool = False
+    score_training_splits: bool = False
     keep: Literal["none", "selectable", "all"]
-    score_training_splits: bool
+    keeps_picks: bool = False
+    """A post-hoc method will need the checkpoint that each rule picks."""
     delta: float
-    search: str
+    metric: str = "accuracy"
+
+    def kept_steps(self, checkpoints: Sequence[Checkpoint]) -> set[int]:
+        if self.keep == "selectable":
+            return selectable_steps(checkpoints, self.train_envs)
+        return {checkpoint.step for checkpoint in checkpoints if self.keep == "all"}
 
 
 def algorithm_class(name: str) -> type[Algorithm]:

@@ -23,7 +23,7 @@ from oodbench.core import layout
 from oodbench.core.errors import UserError
 from oodbench.jobs import store
 from oodbench.jobs.graph import Job, Plan
-from oodbench.jobs.resources import GPU_STAGES
+from oodbench.jobs.stages import STAGES
 from oodbench.jobs.sweep_file import Sweep
 
 _MEMORY_PER_WORKER = 8 * 2**30
@@ -153,13 +153,17 @@ def run_locally(root: Path, plan: Plan, found: Mapping[str, store.State], enviro
                 worker, reply = replies.get(timeout=max(0, next_line - time.monotonic()))
             except Empty:
                 continue
+            if worker not in workers:
+                continue
             if reply is None:
                 reply = {"error": worker.cause_of_death()}
+                if worker.job:
+                    store.mark_failed(root / worker.job.key, reply["error"])
+            if reply.get("error"):
+                # A job that raised may have left the process in any state, such as with a broken CUDA context.
                 worker.close()
                 workers.remove(worker)
                 free.append(worker.environment)
-                if worker.job:
-                    store.mark_failed(root / worker.job.key, reply["error"])
             if "progress" in reply:
                 worker.progress = reply["progress"]
             elif worker.job:
@@ -176,7 +180,7 @@ def run_locally(root: Path, plan: Plan, found: Mapping[str, store.State], enviro
 
 
 def _weight(job: Job) -> float:
-    return 1 if job.stage in GPU_STAGES else _LIGHT_JOB_WEIGHT
+    return 1 if STAGES[job.stage].uses_gpu else _LIGHT_JOB_WEIGHT
 
 
 def _announce(bar: tqdm, tally: str, job: Job, error: str | None, root: Path) -> None:

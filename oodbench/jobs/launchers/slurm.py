@@ -17,7 +17,8 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from oodbench.core.errors import UserError
 from oodbench.jobs import store
-from oodbench.jobs.graph import STAGES, Job, Plan
+from oodbench.jobs.graph import Job, Plan
+from oodbench.jobs.stages import STAGES
 from oodbench.jobs.launchers.slurm_queue import JOB_NAME, LOGS, Ledger, array_of, site_settings, slurm_command
 from oodbench.jobs.launchers.slurm_task import Task
 from oodbench.jobs.resources import Resources, SlurmSettings
@@ -85,15 +86,18 @@ class _Submitter:
         # With half the capacity, one array runs while the relay replaces the other.
         self._array_size = max(1, min(*map(int, caps), capacity // 2))
 
+    def _resources(self, stage: str) -> Resources:
+        return self._settings.for_stage(stage, STAGES[stage].uses_gpu, STAGES[stage].is_light)
+
     def submit_held_relay(self) -> str:
-        resources = self._settings.for_stage("select")
+        resources = self._resources("select")
         return self._submit("relay", resources, [partial(_relay, self._root)], hold=True, time=_RELAY_MINUTES)[0]
 
     def submit_in_order(self, pending: Sequence[Job]) -> int:
         """Stops at the first job that does not fit, so no job is ever queued ahead of its inputs."""
         ledger, submitted = self._ledger, 0
         for stage in STAGES:
-            resources = self._settings.for_stage(stage)
+            resources = self._resources(stage)
             packs = list(_chunks([job for job in pending if job.stage == stage], resources.pack))
             array_by_key = {key: array_of(task) for task in ledger.alive for key in ledger.tasks.get(task, ())}
             while packs:

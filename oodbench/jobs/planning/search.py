@@ -1,4 +1,4 @@
-"""The hyperparameters of each run of one algorithm on one dataset."""
+"""The hyperparameters of each run of one row on one dataset."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,11 +9,10 @@ from typing import Any
 from oodbench import hparams
 from oodbench.algorithms import ALGORITHMS
 from oodbench.core.errors import UserError, unknown
-from oodbench.core.hashing import digest, seed_hash
-from oodbench.core.plugins import code_version
+from oodbench.core.hashing import seed_hash
 from oodbench.datasets import Dataset
 from oodbench.hparams import Draw, Hparams
-from oodbench.jobs.sweep_file import Range, Search, Sweep
+from oodbench.jobs.sweep_file import Range, RowSettings, Search, Sweep
 from oodbench.training.spec import SWAD_HPARAMS, SWAD_SUFFIX, algorithm_class
 
 DEFAULT_DRAWS = 20
@@ -24,51 +23,77 @@ _VIT_SWITCHES = ("vit", "dinov2", "vit_attn_tune")
 class HparamSearch:
     """Random draws, times the points of the grid, times the repeats."""
 
-    def __init__(self, sweep: Sweep, algorithm: str, dataset: Dataset) -> None:
+    def __init__(self, sweep: Sweep, algorithm: str, dataset: Dataset, row: RowSettings | None = None) -> None:
         space = dict(algorithm_class(algorithm).search_space(dataset))
         if algorithm.endswith(SWAD_SUFFIX):
             space |= SWAD_HPARAMS
-        self._fixed: dict[str, Any] = {}
-        self._grid: dict[str, list[Any]] = {}
-        # Shared tables may hold other algorithms' keys; an algorithm's own table may not.
+        self.fixed: dict[str, Any] = {}
+        self.grid: dict[str, list[Any]] = {}
+        self.searched: dict[str, Range] = {}
+        # Shared tables may hold other algorithms' keys; an algorithm's or a row's own may not.
         layers: list[tuple[Search, set[str]]] = [(sweep, _every_name(dataset))]
         layers += [(sweep.per_dataset[dataset.name], layers[0][1])] if dataset.name in sweep.per_dataset else []
         layers += [(sweep.per_algorithm[name], set(space)) for name in _own_tables(sweep, algorithm)]
-        searched = {}
+        layers += [(row, set(space))] if row else []
         for layer, valid in layers:
-            fixed = _without_switches(layer.hparams)
-            for name in _names(layer, fixed, valid) & set(space):
-                self._fixed.pop(name, None)
-                self._grid.pop(name, None)
-                if name in fixed:
-                    self._fixed[name] = fixed[name]
-                elif name in layer.grid:
-                    self._grid[name] = layer.grid[name]
-                else:
-                    space[name] = replace(space[name], draw=_draw(layer.search[name]))
-                    searched[name] = layer.search[name].model_dump()
-        self._space = space
-        self._grid = dict(sorted(self._grid.items()))
+            self._apply(layer, valid, set(space))
+        self.stated_by_row = {*_without_switches(row.hparams), *row.grid, *row.search} if row else set()
+        self.grid = dict(sorted(self.grid.items()))
+        self.space = space | {name: replace(space[name], draw=_draw(own)) for name, own in self.searched.items()}
+        for name, own in self.searched.items():
+            _check_range(name, own, self.space[name])
         self._repeats = sweep.repeats
-        code = code_version(algorithm_class(algorithm))
-        self.identity = digest(code, self._fixed, self._grid, searched, sweep.repeats, sweep.seed)
-        n_hparams = sweep.n_hparams or (1 if self._grid and not searched else DEFAULT_DRAWS)
+        n_hparams = sweep.n_hparams or (1 if self.grid and not self.searched else DEFAULT_DRAWS)
         self._draws = range(sweep.n_hparams_from, n_hparams)
         if not self._draws:
             raise UserError("n_hparams_from should be below n_hparams")
 
+    def _apply(self, layer: Search, valid: set[str], own: set[str]) -> None:
+        fixed = _without_switches(layer.hparams)
+        for name in _names(layer, fixed, valid) & own:
+            for table in (self.fixed, self.grid, self.searched):
+                table.pop(name, None)
+            if name in fixed:
+                self.fixed[name] = fixed[name]
+            elif name in layer.grid:
+                self.grid[name] = layer.grid[name]
+            else:
+                self.searched[name] = layer.search[name]
+
     @property
     def size(self) -> int:
-        return (self._draws.stop - self._draws.start) * self._repeats * math.prod(map(len, self._grid.values()))
+        return (self._draws.stop - self._draws.start) * self._repeats * math.prod(map(len, self.grid.values()))
 
     def runs(self, trial_seed: int) -> Iterator[tuple[int, Hparams]]:
         """Each run's `hparams_seed` and hyperparameters. With no grid or repeats, these are DomainBed's."""
-        points = [dict(zip(self._grid, values, strict=True)) for values in product(*self._grid.values())]
+        points = [dict(zip(self.grid, values, strict=True)) for values in product(*self.grid.values())]
         for draw, repeat, point in product(self._draws, range(self._repeats), points):
-            values = hparams.resolve(self._space, draw, trial_seed, self._fixed | point)
+            values = hparams.resolve(self.space, draw, trial_seed, self.fixed | point)
             # By its values and not its position, so that a wider grid reuses the finished points.
             number = seed_hash(draw, repeat, [values[name] for name in point]) if point or repeat else draw
             yield number, values
+
+    def possible(self, name: str) -> list[Any]:
+        """Every value that a hyperparameter with no continuous range can take."""
+        if name in self.fixed:
+            return [self.fixed[name]]
+        chosen = self.searched[name].choice if name in self.searched else None
+        return self.grid.get(name) or [self.space[name].default, *(chosen or ())]
+
+    def describe(self) -> dict[str, Any]:
+        """As a recipe's `hparams`, `search` and `grid`. Fixing what would never vary is left out."""
+        fixed = {name: self.space[name].checked(name, value) for name, value in sorted(self.fixed.items())}
+        return {
+            "hparams": {n: v for n, v in fixed.items() if self.space[n].draw or v != self.space[n].default},
+            "search": {name: own.model_dump(exclude_none=True) for name, own in sorted(self.searched.items())},
+            "grid": {
+                name: sorted({self.space[name].checked(name, value) for value in values})
+                for name, values in self.grid.items()
+            },
+        }
+
+    def without_defaults(self, values: Hparams) -> Hparams:
+        return {name: value for name, value in values.items() if value != self.space[name].default}
 
 
 def _own_tables(sweep: Sweep, algorithm: str) -> list[str]:
@@ -96,6 +121,17 @@ def _names(layer: Search, fixed: Mapping[str, Any], valid: set[str]) -> set[str]
 def _draw(stated: Range) -> Draw:
     (kind,) = stated.model_fields_set
     return getattr(hparams, kind)(*getattr(stated, kind))
+
+
+def _check_range(name: str, stated: Range, hparam: hparams.Hparam) -> None:
+    """At its ends, so that a bad range is refused whichever values happen to be drawn."""
+    if stated.choice is None and type(hparam.default) not in (int, float):
+        raise UserError(f"hyperparameter {name} is not a number, so search it with choice")
+    for value in stated.extremes():
+        try:
+            hparam.checked(name, int(value) if type(hparam.default) is int and not stated.choice else value)
+        except UserError as error:
+            raise UserError(f"the search range of {name} goes too far: {error}") from None
 
 
 def _without_switches(fixed: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,80 @@
+"""Fitting one source model. It depends on its own domains' in-splits, and on no target or algorithm."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from oodbench.core.errors import UserError
+from oodbench.core.hashing import seed_hash
+from oodbench.datasets import Dataset
+from oodbench.diffusion.settings import MAX_EXACT_BYTES, DenoiserSettings, FitSpec
+from oodbench.diffusion.weights import denoiser_checksum
+from oodbench.jobs.graph import Job
+from oodbench.jobs.planning.dataset_plan import DatasetPlan
+from oodbench.jobs.planning.source_models import SourceModels
+from oodbench.jobs.planning.trial_plan import TrialPlan
+from oodbench.jobs.stages.base import Stage, Work, pixel_bytes, refuse_changed
+from oodbench.jobs.stages.prepare import PREPARE
+
+_STABLE_DIFFUSION_BYTES = 3_440_000_000
+_LORA_BYTES_PER_RANK = 800_000
+_UNET_BYTES = {"small": 4_000_000, "paper": 143_000_000}
+
+
+class Diffusion(Stage[FitSpec]):
+    name = "diffusion"
+    Spec = FitSpec
+
+    def job(self, trial: TrialPlan, models: SourceModels, source: str, envs: list[int]) -> Job:
+        plan, dataset, denoiser = trial.plan, trial.plan.dataset, models.variant.denoiser
+        domains = [domain for env, domain in enumerate(plan.contents(trial.trial_seed).domains) if env in envs]
+        _check(plan, denoiser, source, sum(map(len, domains)))
+        seed = seed_hash("diffusion", envs, trial.trial_seed)
+        spec = FitSpec(denoiser=denoiser, weights=models.pretrained, envs=envs, seed=seed, precision=plan.sweep.precision)
+        run = spec.model_dump(include={"envs", "seed", "precision"})
+        fingerprints = [domain.fingerprint for domain in domains]
+        images = [dataset.name, fingerprints, dataset.image_size, plan.sweep.holdout_fraction]
+        job_id = self.job_id(run, models.denoiser_determinants(), images)
+        if self.revision == 1:
+            job_id = trial.holdings.format_1.fit_id(job_id, run, models.variant, images, models.pretrained)
+        label = f"{denoiser.kind} on {dataset.name} {source}, trial {trial.trial_seed}"
+        return self.make_job(job_id, label, spec, trial.data, [PREPARE.job(trial).key])
+
+    def run(self, spec: FitSpec, work: Work) -> None:
+        from oodbench.diffusion.fitting import fit
+
+        if pretrained := getattr(spec.denoiser, "pretrained", None):
+            refuse_changed(f"the weights of {pretrained}", denoiser_checksum(pretrained), spec.weights)
+        fit(spec, work.data, work.folder, work.snapshots())
+
+    def disk_bytes(self, specs: Sequence[FitSpec], dataset: Dataset) -> int:
+        return sum(_model_bytes(spec, dataset) for spec in specs)
+
+
+def _check(plan: DatasetPlan, denoiser: DenoiserSettings, source: str, n_images: int) -> None:
+    dataset = plan.dataset
+    if denoiser.kind == "stable_diffusion" and dataset.channels != 3:
+        raise UserError(f"Stable Diffusion needs RGB images, which {dataset.name}'s are not")
+    if denoiser.kind == "stable_diffusion" and plan.read_data and not all(map(find_spec, ["transformers", "peft"])):
+        raise UserError("Stable Diffusion needs transformers and peft: install oodbench's stable-diffusion extra")
+    size = denoiser.image_size or dataset.image_size
+    if denoiser.kind == "ddpm" and not denoiser.pretrained and size % 2 ** (len(denoiser.widths) - 1):
+        raise UserError(
+            f"a ddpm of {len(denoiser.widths)} widths cannot halve {size} pixels evenly; set its image_size"
+        )
+    stored = n_images * size**2 * dataset.channels
+    if denoiser.kind == "exact" and stored * (1 - plan.sweep.holdout_fraction) > MAX_EXACT_BYTES:
+        raise UserError(
+            f"the exact denoiser of {source} would hold over {MAX_EXACT_BYTES >> 30} GiB; lower its image_size"
+        )
+
+
+def _model_bytes(spec: FitSpec, dataset: Dataset) -> int:
+    denoiser = spec.denoiser
+    if denoiser.kind == "exact":
+        return pixel_bytes(dataset, spec.envs, denoiser.image_size)
+    if denoiser.kind == "ddpm":
+        return _UNET_BYTES["paper" if denoiser.pretrained else denoiser.preset]
+    return _LORA_BYTES_PER_RANK * denoiser.lora_rank if denoiser.lora_rank else _STABLE_DIFFUSION_BYTES
+
+
+DIFFUSION = Diffusion()

@@ -1,0 +1,35 @@
+"""Measuring the variation paper's expansion function for one run."""
+
+from collections.abc import Iterator
+
+from oodbench.core import layout
+from oodbench.core.settings import Settings
+from oodbench.jobs.graph import Job
+from oodbench.jobs.planning.trial_plan import TrialPlan
+from oodbench.jobs.stages.base import Stage, Work
+from oodbench.results.records import read_run
+
+
+class ExpansionSpec(Settings):
+    """Its one input, the run, says all."""
+
+
+class Expansion(Stage[ExpansionSpec]):
+    name = "expansion"
+    Spec = ExpansionSpec
+    records = (layout.EXPANSION,)
+
+    def plan(self, trial: TrialPlan) -> Iterator[Job]:
+        for run in trial.runs if trial.plan.sweep.variation.expansion else ():
+            if not run.holdout.auxiliary:
+                yield self.make_job(self.job_id(run.job.id), run.job.label, ExpansionSpec(), trial.data, [run.job.key])
+
+    def run(self, spec: ExpansionSpec, work: Work) -> None:
+        from oodbench.training.expansion import measure_expansion
+
+        (work.folder / layout.EXPANSION).unlink(missing_ok=True)
+        if not (run_folder := work.root / work.job.needs[0]).joinpath(layout.DIVERGED).exists():
+            measure_expansion(read_run(run_folder), work.data, work.folder)
+
+
+EXPANSION = Expansion()

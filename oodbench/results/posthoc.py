@@ -1,0 +1,141 @@
+"""A post-hoc job's record, read and typed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json
+
+from oodbench.core import layout
+from oodbench.results.recipes import Damaged, PosthocRow
+from oodbench.results.records import check_version
+from oodbench.results.rules import RULES, Candidate
+
+Takes = Literal["picked", "cell"]
+"""The model that the rule picks, or the best checkpoint of each of the cell's runs."""
+Sees = Literal["image", "stream"]
+"""One test image at a time, or many unlabelled ones."""
+
+
+class Scores(BaseModel):
+    """Of one setting on one part of the data. Only the test part has more than accuracy and cost."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    accuracy: float
+    denoiser_calls: float = 0.0
+    images: int = 0
+    base_accuracy: float = 0.0
+    level_shares: list[float] = []
+    """Of the images that ended at each of DSI's levels; level 0 is untouched."""
+    corrected: int = 0
+    spoilt: int = 0
+    preservation: list[float | None] = []
+    correction: list[float | None] = []
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+
+class Tried(NamedTuple):
+    setting: dict[str, Any]
+    parts: dict[str, Scores]
+
+    @property
+    def test(self) -> Scores:
+        return self.parts["test"]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"setting": self.setting, **{part: scores.as_json() for part, scores in self.parts.items()}}
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> "Tried":
+        return cls(values["setting"], {part: Scores(**own) for part, own in values.items() if part != "setting"})
+
+
+class Member(NamedTuple):
+    """One checkpoint of one particular training."""
+
+    run_id: str
+    step: int
+    stamp: str = ""
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Member":
+        return cls(candidate.run.id, candidate.checkpoint.step, candidate.run.stamp)
+
+    def checkpoint(self, root: Path) -> Path:
+        return layout.checkpoint(root / self.run_id, self.step)
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A post-hoc method applied to the models of one cell, with every setting that it tried."""
+
+    folder: Path
+    format_version: int
+    method: str
+    takes: Takes
+    sees: Sees
+    target: int
+    rules: list[str]
+    members: list[Member]
+    """The rule's pick comes first."""
+    tried: list[Tried]
+    record: dict[str, Any]
+    """The whole file, for what is particular to a method."""
+    entry: dict[str, Any]
+    """Likewise its entry in the file's `models`."""
+    rows: list[PosthocRow] = field(default_factory=list)
+
+    def was_made_from(self, ranked: Sequence[Candidate]) -> bool:
+        """`ranked` is each run's best checkpoint now, the best first."""
+        return self.members == [Member.of(pick) for pick in ranked[: 1 if self.takes == "picked" else None]]
+
+    def chosen(self, rule: str) -> Tried | None:
+        """The most accurate setting on the data that the rule may see; of equals, the cheapest there."""
+        if len(self.tried) == 1:
+            return self.tried[0]
+        part = RULES[rule].tunes_on
+        if part not in self.tried[0].parts:
+            return None
+        return max(self.tried, key=lambda tried: (tried.parts[part].accuracy, -tried.parts[part].denoiser_calls))
+
+
+def read_all_applied(root: Path) -> tuple[list[Applied], list[str]]:
+    """The post-hoc results in a sweep's folder, and notes on those that cannot be read."""
+    found, notes, known_rows = [], [], dict[str, PosthocRow]()
+    for path in sorted([*root.glob(f"dsi/*/{layout.DSI_RESULTS}"), *root.glob(f"posthoc/*/{layout.POSTHOC_RESULTS}")]):
+        try:
+            found += read_applied(path, known_rows)
+        except Damaged as error:
+            notes.append(f"Left out: {error}")
+    return found, notes
+
+
+def read_applied(path: Path, known_rows: dict[str, PosthocRow] | None = None) -> list[Applied]:
+    try:
+        record = from_json(path.read_bytes())
+        check_version(record, path)
+        rows = PosthocRow.read_all(path.parent, {} if known_rows is None else known_rows)
+        return [
+            Applied(
+                folder=path.parent,
+                format_version=record.get("format_version", 1),
+                method=record.get("method", "dsi"),
+                takes=record.get("takes", "picked"),
+                sees=record.get("sees", "image"),
+                target=record["target"],
+                rules=entry["rules"],
+                members=[Member(*member) for member in entry.get("members", [(entry["run_id"], entry["step"])])],
+                tried=[Tried.parse(values) for values in entry["results"]],
+                record=record,
+                entry=entry,
+                rows=rows or [PosthocRow.model_validate(row) for row in record.get("rows", ())],
+            )
+            for entry in record["models"]
+        ]
+    except (ValueError, LookupError, TypeError):
+        raise Damaged(f"{path} is damaged") from None

@@ -1,0 +1,81 @@
+"""What a rule is: it scores the checkpoints of one cell and trial, and the best score wins."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from oodbench.core.registry import Names
+from oodbench.results.recipes import RuleSettings
+from oodbench.results.records import Checkpoint, Run
+
+TuningPart = Literal["validation", "validation_domain", "leave_one_out", "test_out"]
+
+
+class Candidate(NamedTuple):
+    run: Run
+    checkpoint: Checkpoint
+    score: float
+
+    def test_accuracy(self, target: int) -> float:
+        return self.checkpoint.accuracy(target, "in")
+
+
+Score = Callable[[Sequence[Run], int, RuleSettings], list[Candidate]]
+"""From a cell's runs and its test domain to their candidates."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    score: Score
+    description: str
+    """Completes "Selected by" in a caption, so it must say which data the rule reads."""
+    no_candidate: str = "it scored no checkpoint"
+    """Why finished runs can leave the rule with nothing to pick."""
+    tunes_on: TuningPart = "validation"
+    """The data by which it picks among a post-hoc method's settings."""
+    settings: tuple[str, ...] = ()
+    """The fields of `RuleSettings` that it reads, besides the metric."""
+    picks_any_step: bool = True
+    """It may pick a checkpoint that `keep_checkpoints = "selectable"` would drop."""
+    reads_auxiliary_runs: bool = False
+    min_domains: int = 1
+    applies_to: Callable[[Run], bool] = lambda run: True
+    """Where a sweep names no rules, the tables show each that applies to some run."""
+    order: int = 100
+    """Of its tables among the other rules'."""
+
+
+RULES: Names[Rule] = Names("selection rule", "@rule(...)")
+
+
+def rule(description: str, **traits: Any) -> Callable[[Score], Score]:
+    """Function decorator: make the function a rule under its own name. The keywords are `Rule`'s fields."""
+
+    def register(score: Score) -> Score:
+        RULES.add(score.__name__, Rule(score, description, **traits))
+        return score
+
+    return register
+
+
+def candidates(name: str, runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:
+    if not RULES[name].reads_auxiliary_runs:
+        runs = [run for run in runs if not run.slot.auxiliary]
+    return RULES[name].score(runs, target, settings)
+
+
+def _merit(candidate: Candidate) -> tuple[float, int, str, int]:
+    """Ties go as in DomainBed: to the last hyperparameter draw, then to its earliest step."""
+    return candidate.score, candidate.run.slot.hparams_seed, candidate.run.algorithm, -candidate.checkpoint.step
+
+
+def select(scored: Sequence[Candidate]) -> Candidate | None:
+    return max(scored, key=_merit, default=None)
+
+
+def best_of_each_run(scored: Sequence[Candidate]) -> list[Candidate]:
+    """The best first."""
+    best: dict[str, Candidate] = {}
+    for candidate in sorted(scored, key=_merit, reverse=True):
+        best.setdefault(candidate.run.id, candidate)
+    return list(best.values())

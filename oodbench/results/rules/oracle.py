@@ -1,0 +1,20 @@
+"""DomainBed's test-domain validation, with one query per run."""
+
+from collections.abc import Sequence
+
+from oodbench.results.recipes import RuleSettings
+from oodbench.results.records import Run
+from oodbench.results.rules.base import Candidate, rule
+
+
+@rule(
+    "the oracle, which reads the test domain's held-out split at the last checkpoint",
+    no_candidate="no run reached its last step",
+    tunes_on="test_out",
+    picks_any_step=False,
+    applies_to=lambda run: bool(run.slot.test_envs),
+    order=9,
+)
+def oracle(runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:
+    last = ((run, run.checkpoints[-1]) for run in runs if not run.diverged)
+    return [Candidate(run, checkpoint, checkpoint.accuracy(target, "out")) for run, checkpoint in last]

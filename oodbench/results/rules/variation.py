@@ -1,0 +1,44 @@
+"""Ye et al., Towards a Theoretical Framework of Out-of-Distribution Generalization, NeurIPS 2021."""
+
+import numpy as np
+from collections.abc import Sequence
+
+from oodbench.results.recipes import RuleSettings
+from oodbench.results.records import Run
+from oodbench.results.rules.base import Candidate, rule
+from oodbench.results.rules.validation import validation
+from oodbench.results.scores import model_variation
+
+NEAR_BEST = 0.1
+"""Models within this accuracy of the best one set r0."""
+
+
+@rule(
+    "training-domain validation accuracy minus r0 times the features' variation",
+    no_candidate=(
+        "no model has an informative feature, or variation was not recorded (it is undefined with one training domain)"
+    ),
+    settings=("delta", "r0"),
+    picks_any_step=False,
+    min_domains=2,
+    applies_to=lambda run: "variation" in run.checkpoints[0].values,
+    order=1,
+)
+def variation(runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:
+    measured = [
+        (candidate, value)
+        for candidate in validation(runs, target, settings)
+        if (value := model_variation(candidate.run, candidate.checkpoint, settings.delta)) is not None
+    ]
+    r0 = settings.r0
+    if r0 is None:
+        r0 = estimate_r0([candidate.score for candidate, _ in measured], [value for _, value in measured])
+    return [candidate._replace(score=candidate.score - r0 * value) for candidate, value in measured]
+
+
+def estimate_r0(accuracies: Sequence[float], variations: Sequence[float]) -> float:
+    accuracy, variation = np.array(accuracies), np.array(variations)
+    near_best = accuracy >= accuracy.max(initial=-np.inf) - NEAR_BEST
+    if len(set(variation[near_best])) < 2:
+        return 0.0
+    return float(accuracy[near_best].std() / variation[near_best].std())
