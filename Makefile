@@ -25,6 +25,7 @@ test-slurm: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 # make bench DOMAINBED=path/to/DomainBed DATA_DIR=folder/holding/PACS

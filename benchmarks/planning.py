@@ -8,9 +8,10 @@ from PIL import Image
 
 from benchmarks.timing import module, print_header, print_row, timed
 from oodbench.core import layout
-from oodbench.jobs import read_sweep, store
-from oodbench.jobs.launching import expected_of
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs import read_sweep
+from oodbench.jobs.bookkeeping import enter
+from oodbench.jobs.planner import plan_sweep
+from oodbench.results.markers import mark_done
 
 ALGORITHMS = ["ERM", "CORAL", "GroupDRO", "IRM", "Mixup", "VREx", "DANN", "SelfReg", "CAD", "SagNet"]
 
@@ -38,15 +39,15 @@ def _measure(scratch: Path, n_hparams: int) -> None:
     started = time.perf_counter()
     sweep = read_sweep(file, output_dir=str(out), cache_dir=str(scratch / "cache"))
     plan = plan_sweep(sweep)
-    expected_of(sweep, plan).save(out)
-    plan.save(out)
+    out.mkdir()
+    enter(out, plan, {})
     planning = time.perf_counter() - started
 
     status = module("oodbench.sweep", "status", "--output_dir", out)
     fresh = timed(status)
     for name in (layout.RESULTS, layout.FEATURES):
         (scratch / name).touch()
-    store.mark_done(scratch, partial=False)
+    mark_done(scratch, [layout.RESULTS], {}, partial=False, stamped=False, request="")
     marker = (scratch / layout.DONE).read_bytes()
     for job in plan.jobs:
         (out / job.key).mkdir(parents=True)

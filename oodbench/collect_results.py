@@ -22,13 +22,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--delta", type=float, help="the variation rule counts features this informative (default: the sweep's)")
     add("--r0", type=float, help="the variation rule's weight (default: the sweep's, else estimated)")
     add("--spread", choices=["stderr", "std"], default="stderr", help="what follows ± (the DSI paper gives std)")
+    add("--all", action="store_true", help="show every recipe that a label has had, not only the last launched")
+    add("--plugin", action="extend", nargs="+", default=[], metavar="FILE.py", help="for a rule of your own")
     add("--details", action="store_true", help="add confidence intervals, regrets and the winning settings")
     add("--figures", type=Path, metavar="DIR", help="also save the figures there, as PNG and PDF")
     add("--output", type=Path, metavar="FILE", help="default: standard output, or INPUT_DIR/report.html for html")
     arguments = parser.parse(argv)
     suffix = arguments.output.suffix.lower() if arguments.output else ""
     arguments.format = arguments.format or _FORMAT_BY_SUFFIX.get(suffix, "text")
-    report = Report(arguments.input_dir, arguments.selection, arguments.delta, arguments.r0, arguments.spread)
+    report = Report(
+        arguments.input_dir,
+        arguments.selection,
+        arguments.delta,
+        arguments.r0,
+        arguments.spread,
+        arguments.all,
+        arguments.plugin,
+    )
     text = report.render(arguments.format, arguments.details)
     if arguments.format == "csv":
         for note in report.collection.notes:

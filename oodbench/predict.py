@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oodbench import cli
-from oodbench.core.plugins import load_plugins
 from oodbench.core.errors import UserError
 from oodbench.core.files import write_text
+from oodbench.core.plugins import load_plugins
 from oodbench.core.wording import counted
 from oodbench.reports.formats.escaping import csv_text
 from oodbench.results.choosing import Query, choose
@@ -43,9 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from oodbench.dsi import DSI
 
     tune_process()
-    frame = DSI.from_choice(choice).predict_folder(
-        arguments.images, output_dir and output_dir / "transferred"
-    )
+    frame = DSI.from_choice(choice).predict_folder(arguments.images, output_dir and output_dir / "transferred")
     text = csv_text(list(frame.columns), frame.round(6).to_dict("records"))
     if output_dir:
         write_text(output_dir / "predictions.csv", text)

@@ -14,10 +14,11 @@ from PIL import Image
 from oodbench.compute.machine import default_cache_dir
 from oodbench.core import layout
 from oodbench.datasets import DatasetRef, open_dataset
-from oodbench.jobs import inspection, read_sweep
+from oodbench.jobs import inspection, read_sweep, store
+from oodbench.jobs.bookkeeping import enter
 from oodbench.jobs.execution import execute
-from oodbench.jobs.launching import expected_of
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs.planner import plan_sweep
+from oodbench.jobs.stages.base import Work
 
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -69,11 +70,17 @@ def tiny_sweep(images, output, **overrides):
 
 def run_here(sweep):
     """The sweep's jobs in this process, which spares each test the workers' imports."""
-    plan = plan_sweep(sweep)
-    expected_of(sweep, plan).save(sweep.folder)
-    plan.save(sweep.folder)
+    plan = enter_plan(sweep)
     for job in plan.jobs:
-        execute(job, sweep.folder, sweep.folder / job.key, plan.runtime)
+        execute(Work(job, sweep.folder, sweep.folder / job.key, plan.runtime))
+    return plan
+
+
+def enter_plan(sweep):
+    """A launch that is stopped before its first job."""
+    plan = plan_sweep(sweep)
+    sweep.folder.mkdir(parents=True, exist_ok=True)
+    store.reopen(sweep.folder, plan, enter(sweep.folder, plan, {})[0])
     return plan
 
 
@@ -104,7 +111,9 @@ def records(folder):
         lines = [json.loads(line) for line in path.read_text().splitlines()]
         args = lines[0]["args"]
         key = (args["algorithm"], tuple(args["test_envs"]), args["hparams_seed"], args["trial_seed"])
-        found[key] = [{k: v for k, v in line.items() if k not in ("step_time", "run_id", "protocol")} for line in lines]
+        found[key] = [
+            {k: v for k, v in line.items() if k not in ("step_time", "run_id", "protocol", "row")} for line in lines
+        ]
     return found
 
 

@@ -14,7 +14,7 @@ from oodbench import predict, sweep
 from oodbench.algorithms import ALGORITHMS
 from oodbench.datasets import DATASETS
 from oodbench.jobs import Sweep, read_sweep
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs.planner import plan_sweep
 from oodbench.reports import Report
 from tests.algorithms.toy import BUILT_IN
 from tests.helpers import ROOT, TINY, run_command, run_here, write_toml
@@ -53,8 +53,8 @@ def test_an_edited_plug_in_gets_new_jobs_and_an_entry_point_registers_one(tmp_pa
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     (tmp_path / "mine-1.dist-info/entry_points.txt").write_text("[oodbench.plugins]\nmine = mine\n")
     script = (
-        "from oodbench.jobs import planning, read_sweep\n"
-        "print(planning.plan_sweep(read_sweep(datasets=['PACS'], algorithms=['RiskRange']), False).jobs[1].id)"
+        "from oodbench.jobs import planner, read_sweep\n"
+        "print(planner.plan_sweep(read_sweep(datasets=['PACS'], algorithms=['RiskRange']), False).jobs[1].id)"
     )
     ids = []
     for version in (code, code, code.replace("torch.min(risks)", "risks.mean()")):

@@ -45,7 +45,9 @@ def _as_user_error(error: ValidationError, where: str) -> UserError:
 def _first_problem(error: ValidationError, where: str) -> str:
     problem = error.errors()[0]
     # Union members add their type names to the location; only keys mean something to the user.
-    keys = [key for key in problem["loc"] if isinstance(key, str) and key not in ("int", "str", "stages") and "[" not in key]
+    keys = [
+        key for key in problem["loc"] if isinstance(key, str) and key not in ("int", "str", "stages") and "[" not in key
+    ]
     location = ".".join(filter(None, [where, *keys]))
     context = problem.get("ctx", {})
     if problem["type"] == "value_error":

@@ -17,12 +17,10 @@ from oodbench.compute.tensor_files import load_optimizer
 from oodbench.core import layout, progress
 from oodbench.core.errors import UserError
 from oodbench.core.files import whole, write_json
-from oodbench.core.settings import Settings
 from oodbench.datasets.trial import TrialData
 from oodbench.diffusion.denoiser import PixelSource, TrainableDenoiser
 from oodbench.diffusion.loading import new_denoiser
 from oodbench.diffusion.settings import FitSettings, FitSpec
-from oodbench.results.protocol import Precision
 
 _LOSS_POINTS = 50
 log = logging.getLogger(__name__)

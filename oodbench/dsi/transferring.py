@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,12 +22,11 @@ from oodbench.diffusion.sampling import Translator, as_pixels, resized, restored
 from oodbench.dsi.cascade import cascade
 from oodbench.dsi.logit_blocks import BLOCK_SIZE, LogitBlock
 from oodbench.dsi.options import Options
+from oodbench.dsi.transfer_cache import cached_transfers
 from oodbench.results.parts import Portion
 from oodbench.results.posthoc import Member
-from oodbench.dsi.transfer_cache import cached_transfers
 from oodbench.results.protocol import Protocol
 from oodbench.training.batches import as_floats
-from oodbench.training.evaluation import scored_split
 from oodbench.training.models import Classifier
 
 _SAMPLES = 10

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from oodbench.core import layout
+from oodbench.core.scratch import remove_abandoned
 from oodbench.core.wording import counted
 from oodbench.jobs import store
 from oodbench.jobs.graph import Plan
@@ -33,13 +35,17 @@ def enter(root: Path, plan: Plan, scheduled: Mapping[str, store.State]) -> tuple
                 store.unmark(root / job.key)
     for key, files in plan.adopted.items():
         store.add_files(root / key, files)
+    for shared in (layout.TRANSFER_CACHE, "transfer", layout.SWEEP):
+        remove_abandoned(root / shared)
     launches.save(root)
     plan.save(root)
     return store.states(root, plan, scheduled), replaced
 
 
 def _add_launch(launches: Launches, root: Path, plan: Plan, live: set[str]) -> set[str]:
-    files = {name: row for own in [*plan.adopted.values(), *(job.rows for job in plan.jobs)] for name, row in own.items()}
+    files = {
+        name: row for own in [*plan.adopted.values(), *(job.rows for job in plan.jobs)] for name, row in own.items()
+    }
     rows = {name: Row.model_validate(row) for name, row in files.items() if name.startswith(f"{Row.prefix}-")}
     runs: dict[str, dict[str, Slot]] = {row.key: {} for row in rows.values()}
     for job in plan.jobs:
@@ -52,8 +58,9 @@ def _add_launch(launches: Launches, root: Path, plan: Plan, live: set[str]) -> s
     for row in rows.values():
         launches.rows.pop(row.key, None)
         launches.rows[row.key] = row
-        # What a narrower launch leaves out is given up, unless it is still on its way.
-        waiting = {key: slot for key, slot in launches.runs.get(row.key, {}).items() if key in live}
+        # What a narrower launch leaves out is given up, unless it is done or on its way.
+        left_out = {key: slot for key, slot in launches.runs.get(row.key, {}).items() if key not in runs[row.key]}
+        waiting = {key: slot for key, slot in left_out.items() if key in live or read_marker(root / key)}
         launches.runs[row.key] = waiting | runs[row.key]
     for row_values in (row for name, row in files.items() if name.startswith(f"{PosthocRow.prefix}-")):
         posthoc = PosthocRow.model_validate(row_values)

@@ -10,15 +10,13 @@ from pathlib import Path
 
 from oodbench.core import layout
 from oodbench.core.errors import UserError
-from oodbench.core.files import write_json
+from oodbench.core.files import remove_scratch, write_json
 from oodbench.core.plugins import load_plugins
-from oodbench.datasets.trial import TrialData
 from oodbench.jobs import store
 from oodbench.jobs.graph import Job, Runtime
 from oodbench.jobs.stages import STAGES
 from oodbench.jobs.stages.base import Work
 from oodbench.results.markers import mark_done, read_marker
-from oodbench.core.files import remove_scratch
 
 
 def execute(work: Work) -> None:
@@ -32,7 +30,8 @@ def execute(work: Work) -> None:
         if (own := read_marker(folder)) and store.is_current(job, own, inputs):
             return
         store.unmark(folder)
-        remove_scratch(folder)
+        if folder != root:  # The train command's folder is the user's own, and may hold anything.
+            remove_scratch(folder)
         unfinished = [key for key in job.needs if key not in inputs]
         if not job.can_run_without(len(unfinished)):
             raise UserError(f"its input {unfinished[0]} is not finished")
@@ -52,7 +51,7 @@ def execute(work: Work) -> None:
 
 
 def execute_logged(job: Job, root: Path, runtime: Runtime) -> str | None:
-    """In a process that oodbench owns, with output in the job's log. Returns the error as one line if the job failed."""
+    """In a process that oodbench owns, with output in the job's log. Returns a failure as one line."""
     folder = root / job.key
     try:
         folder.mkdir(parents=True, exist_ok=True)

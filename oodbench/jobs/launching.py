@@ -2,20 +2,17 @@
 
 import logging
 import shlex
-from collections import Counter
 
+from oodbench.core import layout
 from oodbench.core.errors import UserError
-from oodbench.core.wording import counted
 from oodbench.jobs import store
-from oodbench.jobs.graph import Plan
+from oodbench.jobs.bookkeeping import enter
+from oodbench.jobs.graph import Job, Plan
 from oodbench.jobs.inspection import describe_states
 from oodbench.jobs.launchers.local import run_locally, worker_environments
 from oodbench.jobs.launchers.slurm_queue import Ledger, site_settings
 from oodbench.jobs.planner import plan_sweep
 from oodbench.jobs.sweep_file import Sweep
-from oodbench.jobs.bookkeeping import enter
-from oodbench.core import layout
-from oodbench.jobs.graph import Job
 
 log = logging.getLogger(__name__)
 

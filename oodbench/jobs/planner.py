@@ -62,8 +62,8 @@ def _check_names(sweep: Sweep, datasets: list[DatasetPlan]) -> None:
         raise unknown("dataset", min(strangers), known)
     if strangers := sweep.slurm.stages.keys() - STAGES.keys():
         raise unknown("stage under [slurm]", min(strangers), STAGES)
-    for method, _ in sweep.variants.values():
-        METHODS[method]
+    if strangers := {method for method, _ in sweep.variants.values()} - set(METHODS):
+        raise METHODS.unknown(min(strangers))
 
 
 def _size(plan: DatasetPlan, rows: list[RowPlan]) -> int:

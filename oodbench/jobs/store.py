@@ -1,6 +1,5 @@
 """Job folders: markers, locks, and the state of every job of a plan."""
 
-import json
 import os
 import socket
 from collections.abc import Iterator, Mapping

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,10 +14,8 @@ from oodbench.core.errors import Unknown, UserError, unknown
 from oodbench.core.settings import Settings
 from oodbench.dsi.settings import Variant
 from oodbench.jobs.resources import SlurmSettings
-from oodbench.results.protocol import Distance, Precision, VariationSamples
+from oodbench.results.protocol import DEFAULT_DELTA, Distance, Precision, VariationSamples
 from oodbench.results.recipes import RuleSettings
-from oodbench.results.protocol import DEFAULT_DELTA
-from functools import cached_property
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 Names = Annotated[list[str], Field(min_length=1)]

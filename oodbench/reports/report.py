@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from oodbench.core.errors import unknown
 from oodbench.core.files import safe_name, whole
+from oodbench.core.plugins import load_plugins
 from oodbench.reports.formats.escaping import csv_text
 from oodbench.reports.formats.latex import as_latex
 from oodbench.reports.formats.markdown import as_markdown
@@ -16,7 +17,8 @@ from oodbench.reports.tables import accuracy, details
 from oodbench.reports.tables.published import published_table
 from oodbench.reports.tables.table import Table
 from oodbench.results.collection import Collection
-from oodbench.results.rules import RULES, RuleSettings, check_rule
+from oodbench.results.launches import recalling_plugins
+from oodbench.results.rules import RULES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,6 +42,8 @@ TIDY_COLUMNS = (
     "steps",
     "protocol",
     "notes",
+    "row",
+    "posthoc",
 )
 
 
@@ -53,15 +57,17 @@ class Report:
         delta: float | None = None,
         r0: float | None = None,
         spread: accuracy.SpreadName = "stderr",
+        every_recipe: bool = False,
+        plugins: Sequence[str | Path] = (),
     ) -> None:
-        for rule in selection or ():
-            check_rule(rule)
-        self.collection = Collection.read(Path(input_dir))
+        load_plugins(plugins)
         stated = {name: value for name, value in {"delta": delta, "r0": r0}.items() if value is not None}
-        settings = RuleSettings.parse(self.collection.rule_settings.model_dump() | stated)
-        self.sheets, self.spread = make_sheets(self.collection, settings), spread
-        chosen = list(dict.fromkeys(selection or self.collection.selection or ()))
-        self._rules = {sheet: chosen or _supported_rules(sheet) for sheet in self.sheets}
+        self.collection = Collection.read(Path(input_dir), every_recipe, stated)
+        self.sheets, self.spread = make_sheets(self.collection), spread
+        self._rules = {sheet: list(dict.fromkeys(selection or _default_rules(sheet))) for sheet in self.sheets}
+        with recalling_plugins(self.collection.root):
+            if strangers := {rule for rules in self._rules.values() for rule in rules} - set(RULES):
+                raise RULES.unknown(min(strangers))
 
     def tables(self) -> list[Table]:
         tables = []
@@ -86,11 +92,11 @@ class Report:
     def cells(self, with_winners: bool = False) -> list[dict[str, Any]]:
         """One row for each cell of the accuracy tables, missing ones included."""
         return [
-            _tidy(sheet, rule, algorithm, variant, column)
-            | (_winners(sheet.cell(rule, algorithm, variant, column)) if with_winners else {})
+            _tidy(sheet, rule, row, variant, column)
+            | (_winners(sheet.cell(rule, row, variant, column)) if with_winners else {})
             for sheet, rules in self._rules.items()
             for rule in rules
-            for algorithm in sheet.algorithms
+            for row in sheet.rows
             for variant in [None, *sheet.variants(rule)]
             for column in sheet.columns
         ]
@@ -109,11 +115,12 @@ class Report:
             shared = {
                 "run_id": run.id,
                 "dataset": run.protocol.dataset,
+                "protocol": run.protocol.key,
+                "algorithm": run.algorithm,
                 **run.slot._asdict(),
-                "hparams_seed": run.hparams_seed,
             }
             shared |= {f"hparams.{name}": value for name, value in run.hparams.items()}
-            rows += [shared | record for record in run.checkpoints]
+            rows += [shared | checkpoint.values for checkpoint in run.checkpoints]
         return pd.DataFrame(rows)
 
     def plots(self) -> "list[Plot]":
@@ -159,33 +166,37 @@ class Report:
         return writers[output_format](self.tables() + (self.detail_tables() if with_details else []), notes)
 
 
-def _supported_rules(sheet: Sheet) -> list[str]:
+def _default_rules(sheet: Sheet) -> list[str]:
     runs = [run for group in sheet.groups for run in group.runs]
-    supported = {
-        "variation": any("variation" in run.checkpoints[0] for run in runs),
-        "leave_one_out": any(run.auxiliary for run in runs),
-    }
-    return [rule for rule in RULES if supported.get(rule, True)]
+    allowed = sorted(
+        (rule for rule in RULES if any(map(RULES[rule].applies_to, runs))), key=lambda rule: RULES[rule].order
+    )
+    rows = {group.label: group.row for group in sheet.groups}
+    return [rule for label in sheet.rows for rule in rows[label].selection or allowed or ["validation"]]
 
 
-def _tidy(sheet: Sheet, rule: str, algorithm: str, variant: str | None, column: Column) -> dict[str, Any]:
-    cell, protocol = sheet.cell(rule, algorithm, variant, column), sheet.protocol
+def _tidy(sheet: Sheet, rule: str, row: str, variant: str | None, column: Column) -> dict[str, Any]:
+    cell, protocol = sheet.cell(rule, row, variant, column), sheet.protocol
     figures = Spread.of(cell.accuracies.values()) if cell.outcomes else (None, None, None)
     limit = [f"scored on at most {protocol.max_test_images:,} images"] if protocol.max_test_images else []
+    recipe, picked = sheet.recipes[row], [outcome.pick.run.protocol for outcome in cell.outcomes.values()]
+    backbones = [own.network["backbone"] for own in picked] or [(protocol.network | recipe.hparams)["backbone"]]
     values = [
         protocol.dataset,
-        algorithm,
+        recipe.algorithm,
         rule,
-        variant or "",
+        variant if sheet.is_dsi(variant) else "",
         ";".join(protocol.domains[env] for env in column.train_envs),
         protocol.domains[column.target],
         len(cell.outcomes),
         *(figure and round(figure, 10) for figure in figures),
         protocol.harness,
-        protocol.network["backbone"],
-        protocol.steps,
-        sheet.groups[0].slot.protocol,
+        ";".join(dict.fromkeys(backbones)),
+        recipe.steps or protocol.steps,
+        protocol.key,
         "; ".join([*cell.gaps, *protocol.differences, *limit]),
+        row,
+        variant or "",
     ]
     return dict(zip(TIDY_COLUMNS, values, strict=True))
 
@@ -197,10 +208,11 @@ def _winners(cell: Cell) -> dict[str, Any]:
                 "trial_seed": trial,
                 "accuracy": accuracy,
                 "run_id": pick.run.id,
-                "step": pick.record["step"],
+                "step": pick.checkpoint.step,
                 "hparams": pick.run.hparams,
-                "dsi": dsi,
+                "dsi": tried.as_json() if tried and applied and applied.method == "dsi" else None,
+                "posthoc": tried and tried.as_json(),
             }
-            for trial, (accuracy, pick, _, dsi) in cell.outcomes.items()
+            for trial, (accuracy, pick, _, applied, tried) in cell.outcomes.items()
         ]
     }

@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oodbench.results.collection import Collection, Group
+from oodbench.results.posthoc import Applied, Tried
 from oodbench.results.protocol import Protocol
-from oodbench.results.rules import RULES, Candidate, RuleSettings
+from oodbench.results.recipes import PosthocRow
+from oodbench.results.records import Run
+from oodbench.results.rules import RULES, Candidate
 
 POOLED = "all algorithms"
 _MAX_LISTED = 4
@@ -28,7 +31,9 @@ class Outcome(NamedTuple):
     """In percent."""
     pick: Candidate
     group: Group
-    dsi: dict[str, Any] | None = None
+    applied: Applied | None = None
+    tried: Tried | None = None
+    """The post-hoc setting that the rule chose."""
 
 
 @dataclass
@@ -59,24 +64,31 @@ class Spread(NamedTuple):
 
 
 class Sheet:
-    """The groups of one protocol with equally many training domains."""
+    """The groups of one table: one protocol, and equally many training domains."""
 
-    def __init__(self, groups: Sequence[Group], settings: RuleSettings) -> None:
-        self.groups, self.settings = groups, settings
+    def __init__(self, groups: Sequence[Group], posthoc_rows: Mapping[str, PosthocRow]) -> None:
+        self.groups, self.posthoc_rows = groups, posthoc_rows
         self.protocol: Protocol = groups[0].protocol
         self.title = self.protocol.dataset
-        self._groups = {(g.slot.algorithm, Column(g.slot.train_envs, g.target), g.slot.trial_seed): g for g in groups}
-        self.algorithms = sorted({group.slot.algorithm for group in groups}, key=lambda name: (name != "ERM", name))
-        self.trials = sorted({group.slot.trial_seed for group in groups})
+        self._groups = {(g.label, Column(g.place.train_envs, g.target), g.place.trial_seed): g for g in groups}
+        self.recipes = {group.label: group.row.recipe for group in groups}
+        self.rule_settings = {group.label: group.rule_settings for group in groups}
+        positions = {group.label: group.row.position for group in groups}
+        self.rows = sorted(positions, key=lambda label: (positions[label], label != "ERM", label))
+        """Their labels."""
+        self.trials = sorted({group.place.trial_seed for group in groups})
         columns = {column for _, column, _ in self._groups}
         # Leave-one-out, or a dataset with one fixed split: the target alone names a column.
-        n_training, n_domains = len(groups[0].slot.train_envs), len(self.protocol.domains)
+        n_training, n_domains = len(groups[0].place.train_envs), len(self.protocol.domains)
         self.by_target = n_training + 1 == n_domains or (len(columns) == 1 and n_training > 1)
         self.columns = sorted(columns, key=(lambda column: column.target) if self.by_target else None)
         self._all_draws: dict[str, set[int]] = defaultdict(set)
         for group in groups:
-            self._all_draws[group.slot.algorithm].update(_draws(group))
+            self._all_draws[group.label].update(_draws(group))
         self._cells: dict[tuple[str, str, str | None, Column], Cell] = {}
+
+    def runs(self, row: str) -> list[Run]:
+        return [run for group in self.groups if group.label == row for run in group.runs]
 
     def label(self, column: Column) -> str:
         names = self.protocol.domains
@@ -92,83 +104,89 @@ class Sheet:
         return [name for env, name in enumerate(names) if env not in {column.target for column in self.columns}]
 
     def variants(self, rule: str) -> list[str]:
-        return sorted({name for group in self.groups for name, rules in group.dsi_rules.items() if rule in rules})
+        """The labels of the post-hoc rows that were launched for this rule."""
+        return sorted(label for label, posthoc in self.posthoc_rows.items() if rule in posthoc.rules)
 
-    def group(self, algorithm: str, column: Column, trial: int) -> Group | None:
-        if algorithm != POOLED:
-            return self._groups.get((algorithm, column, trial))
-        groups = [group for name in self.algorithms if (group := self.group(name, column, trial))]
+    def is_dsi(self, variant: str | None) -> bool:
+        return variant in self.posthoc_rows and self.posthoc_rows[str(variant)].method == "dsi"
+
+    def group(self, row: str, column: Column, trial: int) -> Group | None:
+        if row != POOLED:
+            return self._groups.get((row, column, trial))
+        groups = [group for name in self.rows if (group := self.group(name, column, trial))]
         if not groups:
             return None
-        runs, missing = [run for group in groups for run in group.runs], [e for group in groups for e in group.missing]
-        return Group(groups[0].slot, column.target, self.protocol, runs, missing)
+        runs = list({run.id: run for group in groups for run in group.runs}.values())
+        return replace(groups[0], runs=runs, missing=[slot for group in groups for slot in group.missing], posthoc={})
 
-    def cell(self, rule: str, algorithm: str, variant: str | None, column: Column) -> Cell:
-        key = (rule, algorithm, variant, column)
+    def cell(self, rule: str, row: str, variant: str | None, column: Column) -> Cell:
+        key = (rule, row, variant, column)
         if key not in self._cells:
             if variant is None:
-                self._cells[key] = self._base_cell(rule, algorithm, column)
+                self._cells[key] = self._base_cell(rule, row, column)
             else:
-                self._cells[key] = _with_dsi(self.cell(rule, algorithm, None, column), rule, variant)
+                name = "DSI" if self.is_dsi(variant) else variant
+                self._cells[key] = _with_posthoc(self.cell(rule, row, None, column), rule, variant, name)
         return self._cells[key]
 
-    def _uneven_search(self, algorithm: str, group: Group | None) -> list[str]:
+    def _uneven_search(self, row: str, group: Group | None) -> list[str]:
         """How a cell's candidates differ from the algorithm's others. It needs no plan, so it covers DomainBed too."""
         if group is None:
             return ["no run"]
         draws = _draws(group)
         gaps = []
-        if absent := self._all_draws[algorithm] - set(draws):
+        if absent := self._all_draws[row] - set(draws):
             gaps.append(f"no run of draw {_listed(absent)}")
         if repeated := [draw for draw, count in Counter(draws).items() if count > 1]:
             gaps.append(f"several runs of draw {_listed(repeated)} were candidates")
         return gaps
 
-    def _base_cell(self, rule: str, algorithm: str, column: Column) -> Cell:
+    def _base_cell(self, rule: str, row: str, column: Column) -> Cell:
         cell, reasons = Cell(), defaultdict(list)
         for trial in self.trials:
-            for name in self.algorithms if algorithm == POOLED else [algorithm]:
+            for name in self.rows if row == POOLED else [row]:
                 for gap in self._uneven_search(name, self.group(name, column, trial)):
-                    reasons[f"{name}: {gap}" if algorithm == POOLED else gap].append(trial)
-            group = self.group(algorithm, column, trial)
+                    reasons[f"{name}: {gap}" if row == POOLED else gap].append(trial)
+            group = self.group(row, column, trial)
             if group is None:
                 continue
-            auxiliary_counts = rule == "leave_one_out"
-            missing = [entry.hparams_seed or 0 for entry in group.missing if auxiliary_counts or not entry.auxiliary]
+            auxiliary_counts = RULES[rule].reads_auxiliary_runs
+            missing = [entry.hparams_seed for entry in group.missing if auxiliary_counts or not entry.auxiliary]
             diverged = [
-                run.hparams_seed for run in group.runs if run.diverged and (auxiliary_counts or not run.auxiliary)
+                run.slot.hparams_seed
+                for run in group.runs
+                if run.diverged and (auxiliary_counts or not run.slot.auxiliary)
             ]
             if missing:
                 reasons[f"unfinished or failed: draw {_listed(missing)}"].append(trial)
             if diverged:
                 reasons[f"diverged: draw {_listed(diverged)}"].append(trial)
-            if pick := group.pick(rule, self.settings):
+            if pick := group.pick(rule):
                 cell.outcomes[trial] = Outcome(100 * pick.test_accuracy(column.target), pick, group)
             elif not missing:
                 reasons[RULES[rule].no_candidate].append(trial)
         cell.gaps = _gaps(reasons)
-        if algorithm != POOLED and len({r.precision for o in cell.outcomes.values() for r in o.group.runs}) > 1:
+        if row != POOLED and len({r.precision for o in cell.outcomes.values() for r in o.group.runs}) > 1:
             cell.gaps.append("some runs were in bf16 and others in fp32")
         return cell
 
 
 def _draws(group: Group) -> list[int]:
-    finished = [run.hparams_seed for run in group.runs if not run.auxiliary]
-    return [*finished, *({entry.hparams_seed or 0 for entry in group.missing if not entry.auxiliary} - set(finished))]
+    finished = [run.slot.hparams_seed for run in group.runs if not run.slot.auxiliary]
+    return [*finished, *({entry.hparams_seed for entry in group.missing if not entry.auxiliary} - set(finished))]
 
 
-def _with_dsi(base: Cell, rule: str, variant: str) -> Cell:
+def _with_posthoc(base: Cell, rule: str, variant: str, name: str) -> Cell:
     cell, reasons = Cell(), defaultdict(list)
     for trial, outcome in base.outcomes.items():
-        record = outcome.group.dsi.get(variant)
-        result = record.chosen(rule, outcome.pick) if record else None
-        if result is None:
-            reason = "DSI has not run on the checkpoint that the rule picks" if record else "DSI has not finished"
-            reasons[reason].append(trial)
+        if (found := outcome.group.applied(rule, variant)) is None:
+            lack = "run on the checkpoint that the rule picks" if variant in outcome.group.posthoc else "finished"
+            reasons[f"{name} has not {lack}"].append(trial)
             continue
-        cell.outcomes[trial] = outcome._replace(accuracy=100 * result["test"]["accuracy"], dsi=result)
-        if abs(result["test"]["base_accuracy"] - outcome.accuracy / 100) > _BASE_TOLERANCE:
-            reasons["the checkpoint scored differently in the DSI job than in training"].append(trial)
+        applied, tried = found
+        cell.outcomes[trial] = outcome._replace(accuracy=100 * tried.test.accuracy, applied=applied, tried=tried)
+        if abs(tried.test.base_accuracy - outcome.accuracy / 100) > _BASE_TOLERANCE:
+            reasons[f"the checkpoint scored differently in the {name} job than in training"].append(trial)
     cell.gaps = [*base.gaps, *_gaps(reasons)]
     return cell
 
@@ -183,11 +201,12 @@ def _listed(numbers: Iterable[int]) -> str:
     return ", ".join(map(str, distinct[:_MAX_LISTED])) + more
 
 
-def make_sheets(collection: Collection, settings: RuleSettings) -> list[Sheet]:
+def make_sheets(collection: Collection) -> list[Sheet]:
     grouped = defaultdict(list)
     for group in collection.groups:
-        grouped[group.protocol.dataset, group.slot.protocol, -len(group.slot.train_envs)].append(group)
-    sheets = [Sheet(grouped[key], settings) for key in sorted(grouped)]
+        grouped[group.protocol.dataset, group.row.table.protocol, -group.row.n_training].append(group)
+    tables = (grouped[key] for key in sorted(grouped))
+    sheets = [Sheet(groups, collection.posthoc_rows.get(groups[0].row.table, {})) for groups in tables]
     for dataset, count in Counter(sheet.protocol.dataset for sheet in sheets).items():
         if count > 1:
             _tell_apart([sheet for sheet in sheets if sheet.protocol.dataset == dataset])

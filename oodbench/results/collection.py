@@ -134,7 +134,9 @@ class Collection:
         left_out = {str(applied.folder) for applied in found}
         for group in self.groups:
             for label, row in self.posthoc_rows.get(group.row.table, {}).items():
-                if own_results := [a for run in group.runs for a in results.get((row.recipe, run.id, group.target), ())]:
+                if own_results := [
+                    a for run in group.runs for a in results.get((row.recipe, run.id, group.target), ())
+                ]:
                     group.posthoc[label] = own_results
                     left_out -= {str(applied.folder) for applied in own_results}
         self._note_left_out(left_out, "post-hoc result", "settings or runs")
@@ -194,10 +196,10 @@ def _groups(
     for key, slot in ({key: run.slot for key, run in finished.items()} | dict(expected)).items():
         for place in places_of(slot) if slot.n_training == row.n_training else ():
             slots[place][key] = slot
-    groups = []
+    groups, recency = [], {key: number for number, key in enumerate(expected, start=1)}
     for place, own in sorted(slots.items()):
         # A run's seed depends on all the domains that it is tested on, so only runs that agree on them compete.
-        tested = [(key in expected, len(s.test_envs), s.test_envs) for key, s in own.items() if not s.auxiliary]
+        tested = [(recency.get(key, 0), len(s.test_envs), s.test_envs) for key, s in own.items() if not s.auxiliary]
         if tested:
             *_, test_envs = max(tested)
             keys = [key for key, slot in own.items() if slot.auxiliary or slot.test_envs == test_envs]
@@ -210,4 +212,8 @@ def _why_empty(root: Path, runs: Sequence[Run], notes: Sequence[str]) -> str:
     if runs:
         return f"{root} holds only runs with two held-out domains, which just serve the leave_one_out rule"
     sweeps = sorted(str(path.parent) for path in root.glob(f"*/{layout.SWEEP}"))
-    return notes[0] if notes else f"{root} holds no runs" + f"; give one of the sweeps in it: {', '.join(sweeps)}" * bool(sweeps)
+    return (
+        notes[0]
+        if notes
+        else f"{root} holds no runs" + f"; give one of the sweeps in it: {', '.join(sweeps)}" * bool(sweeps)
+    )

@@ -37,9 +37,11 @@ class Imported:
         """As in `Launches`."""
         self.posthoc_rows: dict[str, PosthocRow] = {}
         for key, entry in saved.get("entries", {}).items():
-            (protocol_key, algorithm, *place), draw, auxiliary, _split, search, variant, _target, rules = entry
-            protocol, slot = parse_protocol(saved["protocols"][protocol_key]), as_slot(*place, draw, auxiliary)  # type: ignore[call-arg]
-            self._searches[key] = search
+            place, draw, auxiliary, _split, search, variant, _target, rules = entry
+            protocol_key, algorithm, train_envs, test_envs, trial_seed = place
+            protocol = parse_protocol(saved["protocols"][protocol_key])
+            slot = as_slot(train_envs, test_envs, trial_seed, draw, auxiliary)
+            search = self._searches[key] = search or ""
             if variant is None:
                 self.runs.setdefault(self._row(protocol, algorithm, slot, search).key, {})[key] = slot
             else:
@@ -94,6 +96,7 @@ def job_spec(folder: Path) -> dict[str, Any]:
 
 
 def _dsi_row(name: str, protocol: Protocol, slot: Slot, search: str, rules: list[str]) -> PosthocRow:
+    recipe = f"{search} {name}"  # The name is all that tells variants apart where the search is not known.
     return PosthocRow(
-        label=name, n_training=slot.n_training, protocol=protocol.table_key, method="dsi", recipe=search, rules=rules
+        label=name, n_training=slot.n_training, protocol=protocol.table_key, method="dsi", recipe=recipe, rules=rules
     )

@@ -62,5 +62,7 @@ class Protocol(Settings):
 
 
 def network_of(hparams: Mapping[str, Any]) -> dict[str, Any]:
-    optional = {name: hparams[name] for name, usual in OPTIONAL_NETWORK_HPARAMS.items() if hparams.get(name, usual) != usual}
+    optional = {
+        name: hparams[name] for name, usual in OPTIONAL_NETWORK_HPARAMS.items() if hparams.get(name, usual) != usual
+    }
     return {name: hparams[name] for name in NETWORK_HPARAMS if name in hparams} | optional

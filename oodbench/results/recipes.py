@@ -104,7 +104,9 @@ class Row(Label):
 
     @cached_property
     def key(self) -> str:
-        return digest(self.label, self.n_training, self.recipe.key, self.rule_settings.model_dump(exclude_defaults=True))
+        return digest(
+            self.label, self.n_training, self.recipe.key, self.rule_settings.model_dump(exclude_defaults=True)
+        )
 
     @cached_property
     def table(self) -> TableKey:

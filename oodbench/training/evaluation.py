@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodbench.datasets.splits import Split
 from oodbench.datasets.trial import TrialData
-from oodbench.results.protocol import Protocol
+from oodbench.results.parts import scored_split
 from oodbench.results.scores import mean_variation
 from oodbench.training.batches import as_floats, prefetched, staged
 from oodbench.training.runner import Runner
@@ -31,12 +30,6 @@ class Scored(NamedTuple):
     features: Tensor
     """Empty unless they were asked for."""
     labels: Tensor
-
-
-def scored_split(data: TrialData, env: int, protocol: Protocol) -> Split:
-    """A domain's split, cut to the protocol's limits on test and validation images."""
-    inside, outside = data.split(env)
-    return Split(inside[: protocol.max_test_images], outside[: protocol.max_validation_images])
 
 
 def score(runner: Runner, data: TrialData, env: int, indices: np.ndarray, with_features: bool = False) -> Scored:

@@ -10,8 +10,9 @@ import torch
 from oodbench.compute.tensor_files import save_tensors
 from oodbench.core import layout
 from oodbench.datasets.trial import TrialData
+from oodbench.results.parts import scored_split
 from oodbench.results.records import Run
-from oodbench.training.evaluation import measure_domains, pooled, score, scored_split
+from oodbench.training.evaluation import measure_domains, pooled, score
 from oodbench.training.models import Classifier
 from oodbench.training.runner import Runner
 from oodbench.variation import sup_variation

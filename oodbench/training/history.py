@@ -41,6 +41,7 @@ class History:
     def write(self) -> None:
         if self._per_feature:
             save_tensors(self._folder / layout.FEATURES, self._per_feature)
+        self._header["environment"]["compiled"] = self._algorithm.featurizer.compiled  # A hook turns it off.
         lines = [{**_finite(record), **self._header} for record in self.records]
         if lines and self._rows:
             # A copy of this file alone then still says which runs it may compete with.

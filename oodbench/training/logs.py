@@ -12,7 +12,7 @@ from oodbench.training.evaluation import Diverged
 _MAX_ELEMENTS = 1000
 _RECORD_KEYS = re.compile(
     r"step|epoch|step_time|env\d+_(in|out)_acc|variation|variation_delta|informative_features|swad_(first|last)_step"
-    r"|format_version|run_id|args|hparams|protocol|environment|recipe"
+    r"|format_version|run_id|args|hparams|protocol|environment|row"
 )
 
 

@@ -1,7 +1,5 @@
 """Everything that determines one training run."""
 
-from oodbench.results.records import Checkpoint
-from oodbench.results.scores import selectable_steps
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,6 +7,8 @@ from oodbench.algorithms import ALGORITHMS, Algorithm
 from oodbench.core.settings import Settings
 from oodbench.hparams import Hparam, Space
 from oodbench.results.protocol import Protocol
+from oodbench.results.records import Checkpoint
+from oodbench.results.scores import selectable_steps
 
 SWAD_SUFFIX = "+SWAD"
 SWAD_HPARAMS: Space = {

@@ -9,7 +9,7 @@ from oodbench.algorithms import ALGORITHMS
 from oodbench.compute.hardware import Hardware
 from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.core.errors import UserError
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs.planner import plan_sweep
 from oodbench.training import models
 from tests.algorithms.toy import BUILT_IN, accuracy, build, toy_hparams, train
 from tests.helpers import tiny_sweep

@@ -4,14 +4,14 @@ import pytest
 
 from oodbench.algorithms import ALGORITHMS, Algorithm
 from oodbench.core.errors import UserError
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs.planner import plan_sweep
 from tests.helpers import run_here, tiny_sweep
 
 
 @pytest.fixture
 def sweep_with(images, tmp_path, monkeypatch):
     def make(**methods):
-        monkeypatch.setitem(ALGORITHMS._classes, "Ported", type("Ported", (Algorithm,), methods))
+        monkeypatch.setitem(ALGORITHMS._entries, "Ported", type("Ported", (Algorithm,), methods))
         return tiny_sweep(images, tmp_path, algorithms=["Ported"], test_envs=[0], steps=1)
 
     return make

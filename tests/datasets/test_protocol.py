@@ -7,7 +7,7 @@ import pytest
 
 from oodbench.datasets.splits import split_domain
 from oodbench.jobs import read_sweep
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs.planner import plan_sweep
 from tests.helpers import ROOT
 
 VECTORS = json.loads((ROOT / "tests/data/split_vectors.json").read_text())

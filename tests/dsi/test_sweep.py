@@ -1,8 +1,8 @@
 """DSI within a sweep: what is shared, what is recorded, and what the test domain may influence."""
 
 import csv
-import json
 import shutil
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from oodbench.diffusion.sampling import Translator
 from oodbench.dsi import DSI, transferring
 from oodbench.dsi.scoring import explore
 from oodbench.jobs import read_sweep
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs.planner import plan_sweep
 from oodbench.reports import Report
 from tests.helpers import TINY_DDPM, records, run_here, stamps, tiny_sweep, write_images
 
@@ -41,16 +41,15 @@ def dsi_sweep(images, output, **overrides):
 
 
 def results(folder):
-    found = [json.loads(path.read_text()) for path in folder.glob(f"dsi/*/{layout.DSI_RESULTS}")]
-    return {
-        (r["slot"][1], r["variant"]): {rule: m["results"] for m in r["models"] for rule in m["rules"]} for r in found
-    }
+    found = defaultdict(dict)
+    for group in Report(folder).collection.groups:
+        for variant, results in group.posthoc.items():
+            found[group.label, variant] |= {a.rules[0]: [tried.as_json() for tried in a.tried] for a in results}
+    return found
 
 
 def job_of(folder, variant):
-    return next(
-        path.parent for path in folder.glob("dsi/*/dsi.json") if json.loads(path.read_text())["variant"] == variant
-    )
+    return Report(folder).collection.groups[0].applied("validation", variant)[0].folder
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +169,7 @@ def test_shards_and_interruptions_change_no_result(finished, images, tmp_path, m
         dsi_sweep(images, tmp_path, dsi={name: {**variant, "shards": 3} for name, variant in VARIANTS.items()}),
         0,
     )
-    while len(results(tmp_path)) < 2:
+    while len(list(tmp_path.glob("dsi/*/done"))) < 6:
         interruption._requested.clear()
         try:
             run_here(sweep)
@@ -188,7 +187,7 @@ def test_records_agree_with_the_class_on_the_same_pictures(finished, images):
     (cell,) = (c for c in Report(finished, ["validation"]).cells(with_winners=True) if c["dsi"] == "exact")
     dsi = DSI.from_sweep(finished, dsi="exact")
     assert dsi.setting.model_dump() == cell["trials"][0]["dsi"]["setting"]
-    block = transferring.LogitBlock.load(next(finished.glob("transfer/*/*/test-2-0.safetensors")))
+    block = transferring.LogitBlock.load(next(finished.glob("transfer/*/test-2-0.safetensors")))
     paths = np.array(sorted(images.glob("c/*/*")))[block.indices]
     pictures = torch.stack([torch.tensor(np.array(Image.open(path))) for path in paths]).permute(0, 3, 1, 2) / 255
     before = dsi.classifier(pictures).argmax(dim=1).cpu() == block.labels

@@ -4,10 +4,8 @@ import pytest
 
 from oodbench.core import layout
 from oodbench.jobs import inspection
-from oodbench.jobs.launching import expected_of
-from oodbench.jobs.planning.sweep_plan import plan_sweep
 from oodbench.reports import Report
-from tests.helpers import EXACT, TINY_DDPM, run_here, stamps, tiny_sweep
+from tests.helpers import EXACT, TINY_DDPM, enter_plan, run_here, stamps, tiny_sweep
 
 
 @pytest.fixture
@@ -19,7 +17,7 @@ def relaunch(images, tmp_path):
         sweep = tiny_sweep(images, tmp_path, **{"test_envs": [0], "steps": 1, **values})
         fixed = {name: value for name, value in sweep.hparams.items() if name != "lr"}
         run_here(sweep.model_copy(update={"hparams": fixed | hparams}))
-        return sorted(run.hparams["lr"] for run in Report(tmp_path).collection.runs if run.slot.algorithm == "ERM")
+        return sorted(run.hparams["lr"] for run in Report(tmp_path).collection.runs if run.algorithm == "ERM")
 
     return run
 
@@ -71,7 +69,7 @@ def test_more_targets_of_a_single_source_replace_the_run(relaunch, tmp_path):
 def test_another_algorithm_s_launch_does_not_hide_unfinished_runs(relaunch, images, tmp_path):
     relaunch()
     wider = tiny_sweep(images, tmp_path, test_envs=[0], steps=1, n_hparams=3, hparams={"lr": 0.1})
-    expected_of(wider, plan_sweep(wider)).save(tmp_path)
+    enter_plan(wider)
     relaunch(algorithms=["SD"])
     assert Report(tmp_path, ["validation"]).cells()[0]["notes"] == "unfinished or failed: draw 1, 2 (trial 0)"
 
@@ -101,9 +99,9 @@ def test_a_changed_variant_s_old_results_are_announced_and_leave_the_caption(rel
     relaunch(dsi={"mine": EXACT["exact"]}, test_envs=[0, 1])
     changed = {"mine": {"denoiser": TINY_DDPM}}
     narrower = tiny_sweep(images, tmp_path, test_envs=[0], steps=1, hparams={"lr": 0.1}, dsi=changed)
-    expected_of(narrower, plan_sweep(narrower)).save(tmp_path)
-    assert "the tables lose 2 DSI results of mine." in caplog.text
+    enter_plan(narrower)
+    assert "mine has other settings now" in caplog.text
     report = Report(tmp_path, ["validation"])
     assert [cell["n"] for cell in report.cells()] == [1, 1, 0, 0]
     assert "DSI (mine: no result yet)" in report.tables()[0].caption
-    assert "Left out 2 DSI results that a later launch replaced" in report.render()
+    assert "Left out 2 post-hoc results that a later launch replaced" in report.render()

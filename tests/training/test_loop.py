@@ -56,7 +56,7 @@ def test_just_the_selectable_checkpoints_are_kept_and_they_score_as_recorded(ima
         ("oracle", None),
         *(("variation", r0) for r0 in np.geomspace(1e-3, 1e3, 60).tolist()),
     ]
-    picks = {select(candidates(rule, [run], 2, RuleSettings(delta=0.0, r0=r0))).record["step"] for rule, r0 in rules}
+    picks = {select(candidates(rule, [run], 2, RuleSettings(delta=0.0, r0=r0))).checkpoint.step for rule, r0 in rules}
     assert picks <= kept
     assert len(kept) < 12
 
@@ -83,7 +83,7 @@ def test_a_prediction_that_is_not_a_number_is_wrong(images):
 def test_training_splits_are_scored_only_when_asked(images, tmp_path):
     for name, asked in [("plain", False), ("asked", True)]:
         run_here(tiny_sweep(images, tmp_path / name, test_envs=[0], steps=1, score_training_splits=asked))
-        scored = {key for key in only_run(tmp_path / name).checkpoints[0] if key.endswith("_in_acc")}
+        scored = {key for key in only_run(tmp_path / name).checkpoints[0].values if key.endswith("_in_acc")}
         assert scored == ({"env0_in_acc", "env1_in_acc", "env2_in_acc"} if asked else {"env0_in_acc"})
 
 
@@ -148,4 +148,4 @@ def test_a_pretrained_resnet_learns_real_pacs(tmp_path):
     small = {"dataset_options": {"image_size": 112}, "steps": 21, "first_checkpoint": 20, "checkpoint_freq": 20}
     run_here(tiny_sweep("PACS", tmp_path, data_dir=str(SHARED_DATA), test_envs=["sketch"], hparams=hparams, **small))
     (record,) = only_run(tmp_path).checkpoints
-    assert np.mean([record[f"env{env}_out_acc"] for env in range(3)]) > 0.45
+    assert np.mean([record.accuracy(env, "out") for env in range(3)]) > 0.45

@@ -36,7 +36,7 @@ class Distilled(Algorithm):
 
 @pytest.mark.parametrize("suffix", ["", "+SWAD"])
 def test_modes_last_through_checkpoints_and_resumes(suffix, images, tmp_path, monkeypatch):
-    monkeypatch.setitem(ALGORITHMS._classes, "Distilled", Distilled)
+    monkeypatch.setitem(ALGORITHMS._entries, "Distilled", Distilled)
     monkeypatch.setattr(progress, "listeners", [lambda _: interruption.request()])
     sweep = tiny_sweep(images, tmp_path, algorithms=["Distilled" + suffix], test_envs=[0], keep_checkpoints="all")
     while not records(tmp_path) or not list(tmp_path.glob("*/step6.safetensors")):
@@ -65,7 +65,7 @@ def test_parameters_that_no_optimizer_stepped_are_named(images, tmp_path, monkey
             self.descend(self.risk(batch.x, batch.y), self.head_optimizer)
             return {}
 
-    monkeypatch.setitem(ALGORITHMS._classes, "HeadOnly", HeadOnly)
+    monkeypatch.setitem(ALGORITHMS._entries, "HeadOnly", HeadOnly)
     run_here(tiny_sweep(images, tmp_path, algorithms=["HeadOnly"], test_envs=[0], steps=1))
     assert "No optimiser took a step for the parameters of self.featurizer" in caplog.messages
 

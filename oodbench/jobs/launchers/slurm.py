@@ -18,10 +18,10 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from oodbench.core.errors import UserError
 from oodbench.jobs import store
 from oodbench.jobs.graph import Job, Plan
-from oodbench.jobs.stages import STAGES
 from oodbench.jobs.launchers.slurm_queue import JOB_NAME, LOGS, Ledger, array_of, site_settings, slurm_command
 from oodbench.jobs.launchers.slurm_task import Task
 from oodbench.jobs.resources import Resources, SlurmSettings
+from oodbench.jobs.stages import STAGES
 
 _OVER_A_LIMIT = re.compile(r"submit limit|MaxSubmit|temporarily unavailable", re.IGNORECASE)
 _RELAY_MINUTES = 30

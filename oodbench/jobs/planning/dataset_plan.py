@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from oodbench.compute.machine import default_cache_dir
 from oodbench.core.errors import UserError
 from oodbench.core.wording import counted
-from oodbench.compute.machine import default_cache_dir
 from oodbench.datasets import Contents, DatasetRef, open_dataset
 from oodbench.jobs.planning.holdouts import Holdout, holdouts_of
 from oodbench.jobs.sweep_file import Sweep

@@ -13,7 +13,7 @@ from typing import Any
 
 from oodbench.core import layout
 from oodbench.core.files import read_json
-from oodbench.core.hashing import digest, file_checksum
+from oodbench.core.hashing import digest, files_checksum
 from oodbench.core.plugins import file_version
 from oodbench.dsi.options import Options
 from oodbench.dsi.settings import Variant
@@ -80,7 +80,9 @@ class Format1:
                 found.append(run)
         return found
 
-    def fit_id(self, new_id: str, spec: dict[str, Any], variant: Variant, images: list[Any], weights: str | None) -> str:
+    def fit_id(
+        self, new_id: str, spec: dict[str, Any], variant: Variant, images: list[Any], weights: str | None
+    ) -> str:
         """The id under which this denoiser is in the folder."""
         if "diffusion" not in self._names or (self._root / layout.job_key("diffusion", new_id)).exists():
             return new_id
@@ -163,5 +165,5 @@ def _dsi_settings(variant: Variant) -> dict[str, Any]:
 
 
 def _model_checksum(folder: Path) -> str:
-    files = sorted(path for path in folder.rglob("*") if path.suffix in (".json", ".safetensors", ".bin", ".pth"))
-    return digest([(str(path.relative_to(folder)), file_checksum(path)) for path in files])
+    files = (path for path in folder.rglob("*") if path.suffix in (".json", ".safetensors", ".bin", ".pth"))
+    return files_checksum({path.relative_to(folder).as_posix(): path for path in files})

@@ -61,7 +61,7 @@ class RowPlan:
             for backbone, pretrained in product(values("backbone"), sorted(values("pretrained")))
             if (checksum := self.plan.weights(backbone, pretrained))
         }
-        described = {
+        described: dict[str, Any] = {
             part: {name: value for name, value in own.items() if name not in of_the_table}
             for part, own in search.describe().items()
         }

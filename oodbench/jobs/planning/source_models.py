@@ -47,16 +47,21 @@ class SourceModels:
 
     def determinants(self) -> list[Any]:
         """What the variant's results depend on, whatever their row, target and trial."""
-        settings = self.variant.model_dump(exclude_defaults=True, exclude={"denoiser", "models", "shards", "exhaustive"})
+        settings = self.variant.model_dump(
+            exclude_defaults=True, exclude={"denoiser", "models", "shards", "exhaustive"}
+        )
         return [settings, self.denoiser_determinants(), self.given]
 
     def _whole_groups(self) -> dict[str, list[int]]:
         """Before the test domain is taken out. Ungrouped domains stand alone."""
         plan, variant = self._plan, self.variant
+        whole: dict[str, list[int]]
         if variant.groups == POOLED:
             whole = {POOLED: sorted({env for holdout in plan.holdouts for env in holdout.train_envs})}
         else:
-            stated = [] if isinstance(variant.groups, str) else [indices(plan.dataset, [*own]) for own in variant.groups]
+            stated = (
+                [] if isinstance(variant.groups, str) else [indices(plan.dataset, [*own]) for own in variant.groups]
+            )
             grouped = [env for group in stated for env in group]
             if len(grouped) != len(set(grouped)):
                 raise UserError("a domain is in two of DSI's groups")

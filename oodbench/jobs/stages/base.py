@@ -74,7 +74,9 @@ class Stage(Generic[SpecT]):
     def job_id(self, *determinants: Any) -> str:
         return digest(self.name, *determinants, *[self.revision] * (self.revision > 1))
 
-    def make_job(self, job_id: str, label: str, spec: SpecT, data: dict[str, Any], needs: list[str], **more: Any) -> Job:
+    def make_job(
+        self, job_id: str, label: str, spec: SpecT, data: dict[str, Any], needs: list[str], **more: Any
+    ) -> Job:
         return Job(self.name, job_id, label, spec.model_dump(exclude_unset=True), data, needs, **more)
 
 

@@ -29,7 +29,9 @@ class Diffusion(Stage[FitSpec]):
         domains = [domain for env, domain in enumerate(plan.contents(trial.trial_seed).domains) if env in envs]
         _check(plan, denoiser, source, sum(map(len, domains)))
         seed = seed_hash("diffusion", envs, trial.trial_seed)
-        spec = FitSpec(denoiser=denoiser, weights=models.pretrained, envs=envs, seed=seed, precision=plan.sweep.precision)
+        spec = FitSpec(
+            denoiser=denoiser, weights=models.pretrained, envs=envs, seed=seed, precision=plan.sweep.precision
+        )
         run = spec.model_dump(include={"envs", "seed", "precision"})
         fingerprints = [domain.fingerprint for domain in domains]
         images = [dataset.name, fingerprints, dataset.image_size, plan.sweep.holdout_fraction]

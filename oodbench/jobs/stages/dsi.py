@@ -16,7 +16,7 @@ from oodbench.jobs.stages.transfer import TRANSFER
 
 class DSIStage(Posthoc):
     name = "dsi"
-    records = (layout.DSI_RESULTS,)  # type: ignore[assignment]
+    records = (layout.DSI_RESULTS,)
     uses_gpu = False
     is_light = True
 
@@ -36,7 +36,9 @@ class DSIStage(Posthoc):
         earlier = format_1.adopt_dsi(row, models.variant) if self.revision == TRANSFER.revision == 1 else []
         for rule in trial.plan.sweep.rules:
             select = SELECT.job(trial, cell, rule)
-            if any(format_1.dsi_serves(own, rule, cell.target, select.needs, cell.row.rule_settings) for own in earlier):
+            if any(
+                format_1.dsi_serves(own, rule, cell.target, select.needs, cell.row.rule_settings) for own in earlier
+            ):
                 continue
             spec = self.spec(cell, row, options, rule, select, tuned)
             needs = [select.key, *(fit.key for fit in fits.values())]

@@ -105,7 +105,7 @@ class Posthoc(Stage[PosthocSpec]):
 
     def run(self, spec: PosthocSpec, work: Work) -> None:
         spec.check_code()
-        kind, models, particulars = METHODS[spec.method], [], {}
+        kind, models, particulars = METHODS[spec.method], [], dict[str, Any]()
         if members := selected_models(work.root, spec.selection, kind.takes):
             method = kind(work.root, members, spec.options)
             tried = apply(method, kind.settings(spec.options), work.data, spec.portions(work))

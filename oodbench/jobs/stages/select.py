@@ -50,7 +50,9 @@ class Select(Stage[SelectSpec]):
         ranked = best_of_each_run(candidates(spec.rule, runs, spec.target, spec.settings))
         if missing := [key for key in needs if key not in finished]:
             log.warning("Selected without %d of %d runs, which did not finish", len(missing), len(needs))
-        picks = {spec.rule: {"run_id": c.run.id, "step": c.checkpoint.step, "score": c.score} for c in ranked[:1]}
+        picks = {}
+        if ranked:
+            picks[spec.rule] = {"run_id": ranked[0].run.id, "step": ranked[0].checkpoint.step, "score": ranked[0].score}
         selection = {"picks": picks, "ranked": [Member.of(candidate) for candidate in ranked], "missing": missing}
         write_json(work.folder / layout.SELECTION, {"format_version": layout.FORMAT_VERSION, **selection})
 

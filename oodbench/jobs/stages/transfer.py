@@ -39,21 +39,27 @@ class Transfer(Stage[TransferSpec]):
 
         spec.check_code()
         options = Options.parse(spec.options)
-        given = [(options.variant.models[name], checksum) for name, checksum in options.sources if name in options.variant.models]
+        given = [
+            (options.variant.models[name], checksum)
+            for name, checksum in options.sources
+            if name in options.variant.models
+        ]
         if options.variant.denoiser.kind == "stable_diffusion":
             given.append((options.variant.denoiser.pretrained, spec.pretrained or ""))
         for model, checksum in given:
             refuse_changed(f"the weights of {model}", denoiser_checksum(model), checksum)
         transfers = Transfers(options, work.root, work.data, spec.protocol, spec.train_envs)
-        for model in selected_models(work.root, spec.selection, "picked"):
-            transfers.classify_shard(model, spec.portions(work), spec.shard, start=int(work.job.id, 16))
+        for pick in selected_models(work.root, spec.selection, "picked"):
+            transfers.classify_shard(pick, spec.portions(work), spec.shard, start=int(work.job.id, 16))
 
     def disk_bytes(self, specs: Sequence[TransferSpec], dataset: Dataset) -> int:
         """All rows share the transfers. This counts a whole target once for each source model."""
-        sizes = {}
+        sizes: dict[tuple[str, int], int] = {}
         for spec in specs:
             side = spec.options["variant"]["denoiser"].get("image_size")
-            sizes |= {(model, spec.target): pixel_bytes(dataset, [spec.target], side) for _, model in spec.options["sources"]}
+            sizes |= {
+                (model, spec.target): pixel_bytes(dataset, [spec.target], side) for _, model in spec.options["sources"]
+            }
         return sum(sizes.values())
 
 

@@ -24,10 +24,10 @@ _MAX_CLASS_LABELS = 20
 
 
 def dsi_plots(sheet: Sheet, rule: str, root: Path) -> Iterator[Plot]:
-    for variant in sheet.variants(rule):
+    for variant in filter(sheet.is_dsi, sheet.variants(rule)):
         outcomes: dict[Column, list[Outcome]] = {}
         for column in sheet.columns:
-            cells = (sheet.cell(rule, algorithm, variant, column) for algorithm in sheet.algorithms)
+            cells = (sheet.cell(rule, row, variant, column) for row in sheet.rows)
             if found := [outcome for cell in cells for outcome in cell.outcomes.values()]:
                 outcomes[column] = found
         for column, found in outcomes.items():
@@ -38,21 +38,18 @@ def dsi_plots(sheet: Sheet, rule: str, root: Path) -> Iterator[Plot]:
                 yield from _sensitivity(sheet, rule, variant, outcomes, axis)
 
 
-def _model(outcome: Outcome, rule: str, variant: str) -> dict[str, Any]:
-    return outcome.group.dsi[variant].model(rule, outcome.pick) or {}
-
-
 def _transfers(
     sheet: Sheet, rule: str, variant: str, column: Column, outcomes: list[Outcome], root: Path
 ) -> Iterator[Plot]:
     """Figures 1, 7 and 8."""
     for outcome in outcomes:
-        path = root / _model(outcome, rule, variant)["samples"]
+        assert outcome.applied and outcome.tried
+        path = root / outcome.applied.entry["samples"]
         samples = load_file(path) if path.exists() else {}
         made = [name.removesuffix("/") for name in samples if name.endswith("/")]
-        if not made or not outcome.dsi:
+        if not made:
             continue
-        chosen = outcome.dsi["setting"]["start_times"]
+        chosen = outcome.tried.setting["start_times"]
         time = max([text for text in made if float(text) in chosen] or made, key=float)
         rows = {"training": samples["training"], "test": samples[f"{time}/"]}
         rows |= {
@@ -87,9 +84,9 @@ def _ratios(sheet: Sheet, rule: str, variant: str, outcomes: dict[Column, list[O
     figure, every_axes = panels(len(outcomes))
     handles = {}
     for axes, (column, found) in zip(every_axes, outcomes.items(), strict=True):
-        classes = found[0].group.dsi[variant].values["classes"]
+        classes = found[0].group.posthoc[variant][0].record["classes"]
         for number, ratio in enumerate(("preservation", "correction")):
-            by_class = zip(*(outcome.dsi["test"][ratio] for outcome in found if outcome.dsi), strict=True)
+            by_class = zip(*(getattr(outcome.tried.test, ratio) for outcome in found if outcome.tried), strict=True)
             means = [
                 100 * fmean(known) if (known := [v for v in values if v is not None]) else np.nan for values in by_class
             ]
@@ -114,28 +111,29 @@ def _sensitivity(
     )
     for column, found in outcomes.items():
         for outcome in found:
-            chosen = outcome.dsi["setting"] if outcome.dsi else {}
-            for result in _model(outcome, rule, variant)["results"]:
-                if result["setting"] | {axis: chosen[axis]} == chosen:
-                    value = result["setting"][axis]
+            assert outcome.applied and outcome.tried
+            chosen = outcome.tried.setting
+            for result in outcome.applied.tried:
+                if result.setting | {axis: chosen[axis]} == chosen:
+                    value = result.setting[axis]
                     label = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-                    curves[column][outcome.group.slot.algorithm][label].append(100 * result["test"]["accuracy"])
+                    curves[column][outcome.group.label][label].append(100 * result.test.accuracy)
     if all(len(points) < 2 for by_algorithm in curves.values() for points in by_algorithm.values()):
         return
     figure, every_axes = panels(len(curves))
     handles = {}
     for axes, (column, by_algorithm) in zip(every_axes, curves.items(), strict=True):
-        for algorithm, points in by_algorithm.items():
-            shade, means = colour(sheet.algorithms.index(algorithm)), [fmean(values) for values in points.values()]
+        for row, points in by_algorithm.items():
+            shade, means = colour(sheet.rows.index(row)), [fmean(values) for values in points.values()]
             labels = list(points)
             if axis in ("members", "confidence"):
-                (handles[algorithm],) = axes.plot(means, labels, "o", color=shade)
+                (handles[row],) = axes.plot(means, labels, "o", color=shade)
                 axes.set(xlabel="test accuracy, %", ylabel=_AXES[axis])
                 axes.margins(y=0.15)
             else:
                 # Schedules of several start times have no place on a number line.
                 places: Any = labels if any("," in label for label in labels) else [float(label) for label in labels]
-                (handles[algorithm],) = axes.plot(places, means, "o-", color=shade, markersize=3)
+                (handles[row],) = axes.plot(places, means, "o-", color=shade, markersize=3)
                 axes.set(xlabel=_AXES[axis], ylabel="test accuracy, %")
         axes.set_title(sheet.label(column))
     legend(figure, handles)

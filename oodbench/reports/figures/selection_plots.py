@@ -9,7 +9,7 @@ from safetensors import safe_open
 from oodbench.core import layout
 from oodbench.reports.figures.plots import Plot, colour, legend, panels
 from oodbench.reports.sheets import Sheet
-from oodbench.results.scores import in_split_accuracy, model_variation, validation_accuracy
+from oodbench.results.scores import model_variation, validation_accuracy
 
 ENVELOPE_DELTAS = (0.0, 0.15, 0.3)
 _MAX_POINTS = 100_000
@@ -19,13 +19,13 @@ def learning_curves(sheet: Sheet, rule: str) -> Iterator[Plot]:
     figure, every_axes = panels(len(sheet.columns))
     handles = {}
     for axes, column in zip(every_axes, sheet.columns, strict=True):
-        for number, algorithm in enumerate(sheet.algorithms):
-            for outcome in list(sheet.cell(rule, algorithm, None, column).outcomes.values())[:1]:
+        for number, row in enumerate(sheet.rows):
+            for outcome in list(sheet.cell(rule, row, None, column).outcomes.values())[:1]:
                 records = outcome.pick.run.checkpoints
-                steps = [record["step"] for record in records]
+                steps = [record.step for record in records]
                 validation = [100 * validation_accuracy(record, column.train_envs) for record in records]
-                (handles[algorithm],) = axes.plot(steps, validation, ".-", color=colour(number))
-                test = [100 * in_split_accuracy(record, column.target) for record in records]
+                (handles[row],) = axes.plot(steps, validation, ".-", color=colour(number))
+                test = [100 * record.accuracy(column.target, "in") for record in records]
                 axes.plot(steps, test, "x--", color=colour(number), markersize=4)
         axes.set(title=sheet.label(column), xlabel="step", ylabel="accuracy, %")
     if handles:
@@ -39,26 +39,27 @@ def learning_curves(sheet: Sheet, rule: str) -> Iterator[Plot]:
 
 def selection_scatter(sheet: Sheet) -> Iterator[Plot]:
     """Figure 3."""
+    delta = sheet.rule_settings[sheet.rows[0]].delta
     figure, every_axes = panels(2 * len(sheet.columns))
     handles = {}
     for position, column in enumerate(sheet.columns):
         by_accuracy, by_variation = every_axes[2 * position : 2 * position + 2]
-        for number, algorithm in enumerate(sheet.algorithms):
-            groups = filter(None, (sheet.group(algorithm, column, trial) for trial in sheet.trials))
+        for number, row in enumerate(sheet.rows):
+            groups = filter(None, (sheet.group(row, column, trial) for trial in sheet.trials))
             points = [
                 (
                     100 * validation_accuracy(record, column.train_envs),
                     variation,
-                    100 * in_split_accuracy(record, column.target),
+                    100 * record.accuracy(column.target, "in"),
                 )
                 for group in groups
                 for run in group.runs
                 for record in run.checkpoints
-                if (variation := model_variation(run, record, sheet.settings.delta)) is not None
+                if (variation := model_variation(run, record, delta)) is not None
             ]
             if points:
                 validation, variations, test = np.array(points).T
-                handles[algorithm] = by_accuracy.scatter(validation, test, s=10, color=colour(number))
+                handles[row] = by_accuracy.scatter(validation, test, s=10, color=colour(number))
                 by_variation.scatter(variations, test, s=10, color=colour(number))
         by_accuracy.set(title=sheet.label(column), xlabel="validation accuracy, %", ylabel="test accuracy, %")
         by_variation.set(title=sheet.label(column), xlabel="variation", ylabel="test accuracy, %")
@@ -66,7 +67,7 @@ def selection_scatter(sheet: Sheet) -> Iterator[Plot]:
         legend(figure, handles)
         caption = (
             "An analysis that reads test accuracy. A point is a checkpoint with an informative feature (δ ="
-            f" {sheet.settings.delta:g})."
+            f" {delta:g})."
         )
         yield Plot(f"{sheet.title}: what predicts test accuracy", caption, figure)
 
@@ -83,7 +84,7 @@ def expansion_plot(sheet: Sheet, root: Path) -> Iterator[Plot]:
         run.id: sheet.label(column)
         for column in sheet.columns
         for group in sheet.groups
-        if (group.slot.train_envs, group.target) == column
+        if (group.place.train_envs, group.target) == column
         for run in group.runs
     }
     found: dict[str, list[np.ndarray]] = {}

@@ -52,9 +52,11 @@ def published_table(sheet: Sheet, rules: Sequence[str]) -> Table | None:
         applies = row["source"] in sources and row["dataset"] == sheet.protocol.dataset and rule in rules
         # A dataset with one fixed test domain has one figure; the others are leave-one-out.
         same_split = n_training == n_domains - 1 if len(figures) > 1 else n_training >= n_domains - 2
-        if not (applies and same_split and algorithm in (*sheet.algorithms, POOLED)):
+        if not (applies and same_split and _is_plain(sheet, algorithm)):
             continue
-        variants: list[str | None] = [*sheet.variants(rule)] if row["algorithm"].endswith("*") else [None]
+        variants: list[str | None] = (
+            [*filter(sheet.is_dsi, sheet.variants(rule))] if row["algorithm"].endswith("*") else [None]
+        )
         for variant in variants:
             ours = [
                 Estimate.of(sheet.cell(rule, algorithm, variant, column)).entry("stderr").text
@@ -70,3 +72,12 @@ def published_table(sheet: Sheet, rules: Sequence[str]) -> Table | None:
         ["Ours / published. The size of the search may differ; the oracle rule reads the test domain.", *cited]
     )
     return table if table.rows else None
+
+
+def _is_plain(sheet: Sheet, algorithm: str) -> bool:
+    """A row under `[rows]` may carry an algorithm's name and another network."""
+    rows = sheet.rows if algorithm == POOLED else [algorithm]
+    is_itself = algorithm == POOLED or (algorithm in sheet.rows and sheet.recipes[algorithm].algorithm == algorithm)
+    return is_itself and all(
+        run.protocol.table_key == sheet.protocol.table_key for row in rows for run in sheet.runs(row)
+    )

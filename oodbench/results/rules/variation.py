@@ -1,7 +1,8 @@
 """Ye et al., Towards a Theoretical Framework of Out-of-Distribution Generalization, NeurIPS 2021."""
 
-import numpy as np
 from collections.abc import Sequence
+
+import numpy as np
 
 from oodbench.results.recipes import RuleSettings
 from oodbench.results.records import Run

@@ -63,7 +63,7 @@ def test_a_parameter_changes_every_fingerprint(name, owner, parameter, value, tm
 def test_a_plug_ins_code_changes_the_fingerprints(base, tmp_path, monkeypatch):
     loaded = []
     for version in (1, 2):
-        monkeypatch.setattr(DATASETS, "_classes", {base: DATASETS[base]})
+        monkeypatch.setattr(DATASETS, "_entries", {base: DATASETS[base]})
         plugin = tmp_path / f"version{version}.py"
         plugin.write_text(
             "from oodbench.datasets import DATASETS\n"

@@ -3,7 +3,7 @@
 from oodbench.core import layout
 from oodbench.jobs import launch, store
 from oodbench.jobs.launchers import local
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs.planner import plan_sweep
 from tests.helpers import summary, tiny_sweep
 
 

@@ -17,7 +17,7 @@ from oodbench.core.errors import UserError
 from oodbench.jobs import launch, read_sweep
 from oodbench.jobs.execution import execute_logged
 from oodbench.jobs.launchers.local import worker_environments
-from oodbench.jobs.planning.sweep_plan import plan_sweep
+from oodbench.jobs.planner import plan_sweep
 from oodbench.reports import Report
 from tests.helpers import (
     EXACT,
@@ -152,7 +152,8 @@ def test_stopping_saves_progress_and_a_second_launcher_is_refused(how, images, t
     assert "train 3 pending" in summary(out)
 
     (out / "notes").mkdir()
-    assert "Deleted 1 unfinished" in run_command("sweep", "delete_incomplete", file).stdout
+    assert "--skip_confirmation" in run_command("sweep", "delete_incomplete", file).stderr
+    assert "Deleted 1 unfinished" in run_command("sweep", "delete_incomplete", file, "--skip_confirmation").stdout
     assert sorted(path.name for path in out.iterdir()) == ["notes", "prepare", "sweep"]
 
 
