@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from benchmarks.timing import call_seconds, print_header, print_row
 from oodbench.algorithms import Batch
 from oodbench.compute.hardware import tune_process
-from oodbench.datasets.base import PHOTO_HPARAMS
+from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
 from oodbench.networks.featurizer import batch_norms
 from oodbench.training.models import Blueprint
 from oodbench.training.runner import Runner

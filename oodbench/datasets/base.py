@@ -15,29 +15,23 @@ from oodbench.core.hashing import digest
 from oodbench.core.plugins import code_version
 from oodbench.core.registry import Registry
 from oodbench.core.settings import Settings
-from oodbench.hparams import Hparam, Space, choice, log2_uniform, log10_uniform, with_defaults
+from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
+from oodbench.hparams import Space
 
-PHOTO_HPARAMS: Space = {
-    "backbone": Hparam("resnet50.tv_in1k"),
-    "pretrained": Hparam(True),
-    "freeze_bn": Hparam(True),
-    "frozen_stages": Hparam(0),
-    "nonlinear_classifier": Hparam(False),
-    "resnet_dropout": Hparam(0.0, choice(0.0, 0.1, 0.5), maximum=1),
-    "data_augmentation": Hparam(True),
-    "class_balanced": Hparam(False),
-    "lr": Hparam(5e-5, log10_uniform(-5, -3.5)),
-    "weight_decay": Hparam(0.0, log10_uniform(-6, -2)),
-    "batch_size": Hparam(32, log2_uniform(3, 5.5), minimum=1),
-}
+TRAIN, VALIDATION, TEST = range(3)
 
-SMALL_IMAGE_HPARAMS: Space = {
-    **with_defaults(PHOTO_HPARAMS, backbone="mnist_cnn", pretrained=False, freeze_bn=False, data_augmentation=False),
-    "resnet_dropout": Hparam(0.0, maximum=1),
-    "lr": Hparam(1e-3, log10_uniform(-4.5, -2.5)),
-    "weight_decay": Hparam(0.0),
-    "batch_size": Hparam(64, log2_uniform(3, 9), minimum=1),
-}
+
+class Caution(Settings):
+    """What makes some cells' figures untrustworthy. Tables show it in every format."""
+
+    text: str
+    target: int | None = None
+    """It concerns only cells that test on this domain."""
+    source: int | None = None
+    """It concerns only cells that train on this domain."""
+
+    def concerns(self, train_envs: Sequence[int], target: int | None) -> bool:
+        return self.target in (None, target) and self.source in (None, *train_envs)
 
 
 class DatasetRef(Settings):
@@ -59,6 +53,12 @@ class Domain:
     """Image number i as uint8 [height, width, channels]. Called from several threads."""
     sizes: np.ndarray
     """Each image's original width and height."""
+    paths: Sequence[str] | None = None
+    """Each image's file, where it has one."""
+    groups: np.ndarray | None = None
+    """Each image's subpopulation, as a position in `Contents.groups`; -1 for none."""
+    stated_split: np.ndarray | None = None
+    """Each image's TRAIN, VALIDATION or TEST, where the data comes with a split."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -75,6 +75,9 @@ class Contents:
     """How this copy differs from the published dataset. Tables show these."""
     remarks: Sequence[str] = ()
     """What was skipped or is odd. Launching prints these."""
+    cautions: Sequence[Caution] = ()
+    groups: Sequence[str] = ()
+    """The names of the subpopulations, for the worst-group metric."""
 
     def summary(self, name: str) -> str:
         sizes = ", ".join(f"{domain.name} {len(domain):,}" for domain in self.domains)
@@ -95,11 +98,14 @@ class Dataset:
     small_images: ClassVar[bool] = False
     """Some algorithms search other learning rates on such datasets."""
     varies_by_trial: ClassVar[bool] = False
+    metric: ClassVar[str] = "accuracy"
 
     domain_names: Sequence[str] = ()
     abbreviations: Sequence[str] = ()
     test_domain: str | None = None
     """Set where the dataset fixes its own split into training and test domains."""
+    test_domains: Sequence[str] = ()
+    """Likewise, where one model is tested on several."""
     validation_domain: str | None = None
     expected_sizes: Sequence[int] = ()
     """Images in each domain, where that is known without touching the data. For the dry run's estimates."""

@@ -21,7 +21,16 @@ class TrialData:
     def cache(self) -> ImageCache:
         return ImageCache(self.dataset, self.contents)
 
+    def test_split(self, env: int) -> Split:
+        """Of a domain that is tested on: the scored images, and those that the oracle reads."""
+        return self.split(env)
+
+    def validation_images(self, env: int) -> np.ndarray:
+        """Of a domain that only validates, shuffled."""
+        return np.concatenate(self.split(env)[::-1])
+
     def split(self, env: int) -> Split:
+        """Of a domain that is trained on: the training images, and those held out."""
         return split_domain(len(self.contents.domains[env]), env, self.trial_seed, self.holdout_fraction)
 
     def images(self, env: int, side: int | None = None) -> Images:

@@ -52,7 +52,7 @@ def runtime_of(sweep: Sweep) -> Runtime:
     """Also loads the plug-ins."""
     plugins = [str(Path(path).expanduser().absolute()) for path in sweep.plugins]
     load_plugins(plugins)
-    return Runtime(plugins, sweep.snapshot_seconds)
+    return Runtime(plugins, sweep.snapshot_seconds, list(sweep.tracking))
 
 
 def _check_names(sweep: Sweep, datasets: list[DatasetPlan]) -> None:
@@ -70,6 +70,6 @@ def _size(plan: DatasetPlan, rows: list[RowPlan]) -> int:
     """Counted before anything is built or read."""
     sweep = plan.sweep
     runs = len(plan.holdouts) * sum(row.search.size for row in rows) * (1 + sweep.variation.expansion)
-    cells = len(rows) * sum(len(holdout.test_envs) for holdout in plan.holdouts if not holdout.auxiliary)
+    cells = len(rows) * sum(len(holdout.test_envs) or 1 for holdout in plan.holdouts if not holdout.auxiliary)
     per_rule = bool(sweep.variants) + len(sweep.variants) + sum(variant.shards for variant in sweep.dsi.values())
     return sweep.n_trials * (runs + cells * len(sweep.rules) * per_rule)

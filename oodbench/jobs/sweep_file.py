@@ -14,8 +14,7 @@ from oodbench.core.errors import Unknown, UserError, unknown
 from oodbench.core.settings import Settings
 from oodbench.dsi.settings import Variant
 from oodbench.jobs.resources import SlurmSettings
-from oodbench.results.protocol import DEFAULT_DELTA, Distance, Precision, VariationSamples
-from oodbench.results.recipes import RuleSettings
+from oodbench.results.protocol import DEFAULT_DELTA, Distance, Precision, Task, VariationSamples
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 Names = Annotated[list[str], Field(min_length=1)]
@@ -84,9 +83,14 @@ class Sweep(Search):
     per_dataset: dict[str, Search] = Field(default_factory=dict)
     plugins: list[str] = _flag([], "Python files with your own algorithms, datasets, post-hoc methods or rules")
 
-    split: Literal["leave_one_out", "single_source"] = _flag("leave_one_out", "which domains are trained on")
+    split: Literal["leave_one_out", "single_source", "fixed", "all"] = _flag(
+        "leave_one_out", "which domains are trained on"
+    )
     test_envs: list[int | str] = _flag([], "held-out domains, by position or name")
-    train_envs: list[int | str] = _flag([], "the sources of a single_source split")
+    train_envs: list[int | str] = _flag([], "the sources of a single_source or fixed split")
+    validation_envs: list[int | str] = _flag([], "domains that are never trained on, for the rule validation_domain")
+    task: Task = _flag("domain_generalization", "domain_adaptation also shows training some unlabelled test images")
+    uda_holdout_fraction: float = _flag(0.0, "of a test domain's in-split, set aside unlabelled", ge=0, lt=1)
     holdout_fraction: float = _flag(0.2, "of each domain", gt=0, lt=1)
     n_hparams: int | None = _flag(None, "hyperparameter draws (default: 20); draw 0 is the defaults", ge=1)
     n_hparams_from: int = _flag(0, "the first draw", ge=0)
@@ -104,6 +108,8 @@ class Sweep(Search):
     keep_checkpoints: Literal["none", "selectable", "all"] = _flag("selectable", "the weights that stay on disk")
 
     selection: Names | None = _flag(None, "the rules that pick each cell's model")
+    metric: str | None = _flag(None, "what the rules maximise and the tables show (default: the dataset's)")
+    baseline: str | None = _flag(None, "the row that the tables compare the others with")
     variation: VariationSettings = Field(default_factory=VariationSettings)
     dsi: dict[str, Variant] = Field(default_factory=dict)
     posthoc: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -114,6 +120,7 @@ class Sweep(Search):
     command_launcher: Launcher = _flag("local", "where the jobs run")
     workers: int | None = _flag(None, "jobs at once on this machine", ge=1, le=1024)
     jobs_per_gpu: int = _flag(1, "jobs at once on each GPU", ge=1, le=64)
+    tracking: list[Literal["tensorboard", "wandb"]] = _flag([], "where to log each run as it trains")
     snapshot_seconds: float = _flag(300, "the most work that a killed job loses", ge=0)
     slurm: SlurmSettings = Field(default_factory=SlurmSettings)
 
@@ -121,8 +128,14 @@ class Sweep(Search):
     def _consistent(self) -> Self:
         if self.keep_checkpoints == "none" and (self.dsi or self.posthoc or self.variation.expansion):
             raise ValueError("post-hoc methods and the expansion function need checkpoints, but none are kept")
-        if self.train_envs and self.split != "single_source":
-            raise ValueError("train_envs picks the sources of split = 'single_source'")
+        if self.train_envs and self.split not in ("single_source", "fixed"):
+            raise ValueError("train_envs picks the sources of split = 'single_source' or 'fixed'")
+        if self.test_envs and self.split == "all":
+            raise ValueError("split = 'all' has no test domain; leave test_envs out, or use split = 'fixed'")
+        if self.task == "domain_adaptation" and not self.uda_holdout_fraction:
+            raise ValueError("domain_adaptation needs unlabelled images; set uda_holdout_fraction, such as to 0.5")
+        if self.uda_holdout_fraction and self.split == "all":
+            raise ValueError("uda_holdout_fraction splits a test domain, and split = 'all' has none")
         if any(not name.strip() for name in (*self.dsi, *self.posthoc, *self.rows)):
             raise ValueError("a row or a post-hoc variant needs a name")
         if twins := (self.dsi.keys() & self.posthoc.keys()) | (self.rows.keys() & set(self.plain_algorithms)):
@@ -149,10 +162,6 @@ class Sweep(Search):
     @property
     def rules(self) -> list[str]:
         return list(dict.fromkeys(self.selection or ["validation"]))
-
-    @cached_property
-    def rule_settings(self) -> RuleSettings:
-        return RuleSettings(delta=self.variation.delta, r0=self.variation.r0)
 
     @property
     def folder(self) -> Path:

@@ -24,7 +24,8 @@ class Place(NamedTuple):
     """A cell and trial within a row."""
 
     train_envs: tuple[int, ...]
-    target: int
+    target: int | None
+    """None where the runs train on all domains, and so have only validation figures."""
     trial_seed: int
 
 
@@ -47,7 +48,7 @@ class Group:
         return self.row.recipe.protocol
 
     @property
-    def target(self) -> int:
+    def target(self) -> int | None:
         return self.place.target
 
     @property
@@ -180,7 +181,7 @@ def _shown(rows: Iterable[AnyRow], launched: Iterable[str], every_recipe: bool) 
 
 def places_of(slot: Slot) -> list[Place]:
     if not slot.auxiliary:
-        return [Place(slot.train_envs, target, slot.trial_seed) for target in slot.test_envs]
+        return [Place(slot.train_envs, target, slot.trial_seed) for target in slot.test_envs or [None]]
     # It scores the run that trains on its other held-out domain too.
     domains = {*slot.train_envs, *slot.test_envs}
     return [Place(tuple(sorted(domains - {target})), target, slot.trial_seed) for target in slot.test_envs]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oodbench.datasets.splits import Split
+from oodbench.datasets.splits import Split, split_domain
 from oodbench.datasets.trial import TrialData
 from oodbench.results.protocol import Protocol
 
@@ -22,14 +22,37 @@ class Portion(NamedTuple):
         return f"{self.part}-{self.env}"
 
 
-def scored_split(data: TrialData, env: int, protocol: Protocol) -> Split:
-    """A domain's split, cut to the protocol's limits on test and validation images."""
-    inside, outside = data.split(env)
+def scored_split(data: TrialData, env: int, protocol: Protocol, tested: bool = False) -> Split:
+    """A domain's split for its role in a run, cut to the protocol's limits on test and validation images."""
+    if env in protocol.validation_envs:
+        inside, outside = np.empty(0, np.int64), data.validation_images(env)
+    else:
+        inside, outside = data.test_split(env) if tested else data.split(env)
+    if tested and protocol.uda_holdout_fraction:
+        inside = _adaptation_split(data, env, protocol).inside
     return Split(inside[: protocol.max_test_images], outside[: protocol.max_validation_images])
 
 
-def portions(part: str, data: TrialData, protocol: Protocol, train_envs: Sequence[int], target: int) -> list[Portion]:
-    if part == "test":
-        return [Portion(part, target, scored_split(data, target, protocol).inside)]
-    envs = {"test_out": [target], "validation": train_envs}[part]
-    return [Portion(part, env, scored_split(data, env, protocol).outside) for env in envs]
+def unlabeled_images(data: TrialData, env: int, protocol: Protocol) -> np.ndarray:
+    """Those of a test domain that domain adaptation may see. They are never scored."""
+    return _adaptation_split(data, env, protocol).outside
+
+
+def _adaptation_split(data: TrialData, env: int, protocol: Protocol) -> Split:
+    """As in DomainBed, the in-split is split again with the same seed."""
+    inside = data.test_split(env).inside
+    return Split(
+        *(inside[rows] for rows in split_domain(len(inside), env, data.trial_seed, protocol.uda_holdout_fraction))
+    )
+
+
+def portions(
+    part: str, data: TrialData, protocol: Protocol, train_envs: Sequence[int], target: int | None
+) -> list[Portion]:
+    """With no target, the training domains' held-out splits stand in for the test images."""
+    if target is not None and part in ("test", "test_out"):
+        split = scored_split(data, target, protocol, tested=True)
+        return [Portion(part, target, split.inside if part == "test" else split.outside)]
+    envs = protocol.validating_envs if part == "validation_domain" else train_envs
+    found = (Portion(part, env, scored_split(data, env, protocol).outside) for env in envs)
+    return [portion for portion in found if len(portion.indices)]

@@ -79,7 +79,7 @@ class Applied:
     method: str
     takes: Takes
     sees: Sees
-    target: int
+    target: int | None
     rules: list[str]
     members: list[Member]
     """The rule's pick comes first."""

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from oodbench.core.hashing import digest
 from oodbench.core.settings import Settings
+from oodbench.datasets.base import Caution
 
 NETWORK_HPARAMS = (
     "backbone",
@@ -25,6 +26,9 @@ OPTIONAL_NETWORK_HPARAMS = {"tuning": "full", "head_init": "random"}
 Precision = Literal["auto", "bf16", "fp32"]
 Distance = Literal["total_variation", "symmetric_kl", "l2"]
 VariationSamples = Literal["validation", "training"]
+Task = Literal["domain_generalization", "domain_adaptation"]
+_DESCRIPTIVE: dict[str, Any] = dict.fromkeys(["differences", "cautions", "validation_domain"], True)
+"""These follow from the data, so they are no part of a key."""
 DEFAULT_DELTA = 0.3
 MIN_BF16_IMAGE_SIZE = 17
 """Smaller images shrink to one pixel before a strided convolution, where oneDNN's bf16 gradients are garbage."""
@@ -48,17 +52,29 @@ class Protocol(Settings):
     precision: Precision = "fp32"
     variation_distance: Distance = "total_variation"
     variation_samples: VariationSamples = "validation"
+    validation_envs: list[int] = Field(default_factory=list)
+    """Domains that the sweep sets aside, whole, for validation."""
+    validation_domain: str | None = None
+    """The dataset's own, of which the held-out split validates."""
+    task: Task = "domain_generalization"
+    uda_holdout_fraction: float = 0.0
+    """The share of a test domain's in-split that is set aside, unlabelled."""
+    cautions: list[Caution] = Field(default_factory=list)
     harness: Literal["oodbench", "DomainBed"] = "oodbench"
+
+    @property
+    def validating_envs(self) -> list[int]:
+        return self.validation_envs or [env for env, name in enumerate(self.domains) if name == self.validation_domain]
 
     @cached_property
     def key(self) -> str:
         """Leaves out defaults, so that a field added later does not orphan finished runs."""
-        return digest(self.model_dump(exclude_defaults=True, exclude={"differences"}))
+        return digest(self.model_dump(exclude_defaults=True, exclude=_DESCRIPTIVE))
 
     @cached_property
     def table_key(self) -> str:
         """Format 1 kept a checksum of the weights in `network`. That is a recipe's business, not a table's."""
-        return digest(self.model_dump(exclude_defaults=True, exclude={"differences": True, "network": {"weights"}}))
+        return digest(self.model_dump(exclude_defaults=True, exclude=_DESCRIPTIVE | {"network": {"weights"}}))
 
 
 def network_of(hparams: Mapping[str, Any]) -> dict[str, Any]:

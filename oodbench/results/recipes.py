@@ -99,6 +99,8 @@ class Row(Label):
     rule_settings: RuleSettings = Field(default_factory=RuleSettings)
     selection: list[str] | None = None
     """The rules that its launch named."""
+    baseline: str | None = None
+    """The label of the row that its launch compares the others with."""
     position: int = 0
     """Its place under `[rows]`, counted from 1."""
 

@@ -87,7 +87,7 @@ def evaluate(runner: Runner, data: TrialData, spec: TrainSpec) -> tuple[dict[str
 
     for env in range(len(protocol.domains)):
         if env not in spec.train_envs:
-            split = scored_split(data, env, protocol)
+            split = scored_split(data, env, protocol, tested=env in spec.test_envs)
             figures[f"env{env}_out_acc"] = score(runner, data, env, split.outside).accuracy
             if env in spec.test_envs:
                 figures[f"env{env}_in_acc"] = score(runner, data, env, split.inside).accuracy

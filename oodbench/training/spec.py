@@ -8,7 +8,7 @@ from oodbench.core.settings import Settings
 from oodbench.hparams import Hparam, Space
 from oodbench.results.protocol import Protocol
 from oodbench.results.records import Checkpoint
-from oodbench.results.scores import selectable_steps
+from oodbench.results.scores import selectable_steps, validation_accuracy
 
 SWAD_SUFFIX = "+SWAD"
 SWAD_HPARAMS: Space = {
@@ -45,7 +45,10 @@ class TrainSpec(Settings):
 
     def kept_steps(self, checkpoints: Sequence[Checkpoint]) -> set[int]:
         if self.keep == "selectable":
-            return selectable_steps(checkpoints, self.train_envs)
+            steps = selectable_steps(checkpoints, self.train_envs)
+            if checkpoints and (envs := self.protocol.validating_envs):
+                steps.add(max(checkpoints, key=lambda checkpoint: validation_accuracy(checkpoint, envs)).step)
+            return steps
         return {checkpoint.step for checkpoint in checkpoints if self.keep == "all"}
 
 

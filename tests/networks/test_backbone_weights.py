@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from oodbench.core.errors import UserError
-from oodbench.datasets.base import PHOTO_HPARAMS
+from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
 from oodbench.networks import PARAMETER_COUNTS, SMALL_CNNS
 from oodbench.networks.featurizer import Featurizer
 from oodbench.networks.weights import backbone_files, initial_weights

@@ -4,7 +4,7 @@ import torch
 from timm.models._hub import save_for_hf
 
 from oodbench.core.errors import UserError
-from oodbench.datasets.base import PHOTO_HPARAMS
+from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
 from oodbench.jobs.planner import plan_sweep
 from oodbench.networks.featurizer import Featurizer, batch_norms
 from oodbench.results.protocol import MIN_BF16_IMAGE_SIZE

@@ -66,9 +66,8 @@ def test_just_the_selectable_checkpoints_are_kept_and_they_score_as_recorded(ima
         logits = Classifier(layout.checkpoint(run.folder, step))(
             as_floats(torch.from_numpy(data.images(2)[inside]), torch.device("cpu"))
         )
-        assert (
-            np.mean(logits.argmax(dim=1).cpu().numpy() == data.labels(2)[inside])
-            == run.checkpoints[step]["env2_in_acc"]
+        assert np.mean(logits.argmax(dim=1).cpu().numpy() == data.labels(2)[inside]) == run.checkpoints[step].accuracy(
+            2, "in"
         )
 
 

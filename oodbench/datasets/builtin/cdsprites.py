@@ -17,7 +17,6 @@ from oodbench.core.errors import UserError
 from oodbench.core.hashing import digest, file_checksum, seed_hash
 from oodbench.datasets.base import (
     DATASETS,
-    SMALL_IMAGE_HPARAMS,
     Contents,
     Dataset,
     DatasetOptions,
@@ -26,6 +25,7 @@ from oodbench.datasets.base import (
     generated_fingerprint,
 )
 from oodbench.datasets.reading import layouts
+from oodbench.datasets.shared_hparams import SMALL_IMAGE_HPARAMS
 from oodbench.hparams import Hparam, Space, log10_uniform, with_defaults
 
 SIDE = 64

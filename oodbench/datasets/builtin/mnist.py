@@ -11,8 +11,9 @@ from PIL import Image
 
 from oodbench.core.errors import UserError
 from oodbench.core.hashing import digest, seed_hash
-from oodbench.datasets.base import DATASETS, SMALL_IMAGE_HPARAMS, Contents, Dataset, Domain, generated_fingerprint
+from oodbench.datasets.base import DATASETS, Contents, Dataset, Domain, generated_fingerprint
 from oodbench.datasets.reading import layouts
+from oodbench.datasets.shared_hparams import SMALL_IMAGE_HPARAMS
 
 _SIDE = 28
 _DIGITS = 70_000

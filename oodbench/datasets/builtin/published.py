@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
-from oodbench.datasets.base import DATASETS, PHOTO_HPARAMS
+from oodbench.datasets.base import DATASETS
 from oodbench.datasets.reading.folders import Aliases, Counts, ImageFolder
+from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
 from oodbench.hparams import Hparam, Space, log2_uniform
 
 

@@ -10,11 +10,12 @@ from oodbench.compute.machine import default_cache_dir
 from oodbench.core.errors import UserError
 from oodbench.core.wording import counted
 from oodbench.datasets import Contents, DatasetRef, open_dataset
-from oodbench.jobs.planning.holdouts import Holdout, holdouts_of
+from oodbench.jobs.planning.holdouts import Holdout, holdouts_of, indices
 from oodbench.jobs.sweep_file import Sweep
 from oodbench.networks import check_backbone
 from oodbench.networks.weights import initial_weights
 from oodbench.results.protocol import MIN_BF16_IMAGE_SIZE, Protocol
+from oodbench.results.recipes import RuleSettings
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,11 @@ class DatasetPlan:
     @cached_property
     def holdouts(self) -> list[Holdout]:
         return holdouts_of(self.sweep, self.dataset)
+
+    @cached_property
+    def rule_settings(self) -> RuleSettings:
+        variation = self.sweep.variation
+        return RuleSettings(delta=variation.delta, r0=variation.r0, metric=self.sweep.metric or self.dataset.metric)
 
     def contents(self, trial_seed: int) -> Contents:
         trial_seed *= self.dataset.varies_by_trial
@@ -73,6 +79,8 @@ class DatasetPlan:
     def describe(self, holdout: Holdout) -> str:
         if self.sweep.split == "single_source":
             return f"{self.dataset.name} from {self.names[holdout.train_envs[0]]}"
+        if not holdout.test_envs:
+            return f"all of {self.dataset.name}"
         return f"{self.dataset.name} without {' and '.join(self.names[env] for env in holdout.test_envs)}"
 
     def weights(self, backbone: str, pretrained: bool) -> str | None:
@@ -106,5 +114,10 @@ class DatasetPlan:
                 precision=sweep.precision,
                 variation_distance=sweep.variation.distance,
                 variation_samples=sweep.variation.samples,
+                validation_envs=indices(dataset, sweep.validation_envs),
+                validation_domain=dataset.validation_domain,
+                task=sweep.task,
+                uda_holdout_fraction=sweep.uda_holdout_fraction,
+                cautions=list(contents.cautions),
             )
         return self._protocols[key]

@@ -105,7 +105,9 @@ class Format1:
                 found.append(applied)
         return found
 
-    def dsi_serves(self, applied: Applied, rule: str, target: int, runs: Sequence[str], settings: RuleSettings) -> bool:
+    def dsi_serves(
+        self, applied: Applied, rule: str, target: int | None, runs: Sequence[str], settings: RuleSettings
+    ) -> bool:
         """Whether it was chosen as a new job would choose, among these runs, none of which was redone since."""
         selection = self._root / job_spec(applied.folder)["selection"]
         if rule not in applied.rules or applied.target != target or not (selection / layout.JOB).exists():

@@ -1,6 +1,5 @@
 """Which domains each of a sweep's runs trains on, and which it is tested on."""
 
-from itertools import combinations
 from typing import NamedTuple
 
 from oodbench.core.errors import UserError
@@ -18,7 +17,7 @@ class Holdout(NamedTuple):
     def n_training(self) -> int:
         return len(self.train_envs) + self.auxiliary
 
-    def stands_in_for(self, other: "Holdout", target: int) -> bool:
+    def stands_in_for(self, other: "Holdout", target: int | None) -> bool:
         """Whether it is `other` with one more domain held out, as the leave-one-out rule needs."""
         domains = {*self.train_envs, *self.test_envs}
         return self.auxiliary and target in self.test_envs and domains == {*other.train_envs, target}
@@ -30,32 +29,74 @@ def indices(dataset: Dataset, domains: list[int | str]) -> list[int]:
 
 def holdouts_of(sweep: Sweep, dataset: Dataset) -> list[Holdout]:
     names = list(dataset.domain_names)
-    fixed = [names.index(name) for name in (dataset.validation_domain, dataset.test_domain) if name]
-    sources = [env for env in range(len(names)) if env not in fixed]
-    possible_targets = [names.index(dataset.test_domain)] if dataset.test_domain else sources
-    targets = indices(dataset, sweep.test_envs) or possible_targets
-    if not set(targets) <= set(possible_targets):
-        raise UserError(f"{dataset.name}'s test domain is always {dataset.test_domain}")
-    if sweep.split == "single_source":
-        chosen = indices(dataset, sweep.train_envs) or sources
-        if not set(chosen) <= set(sources):
-            raise UserError(f"{dataset.name} trains on {', '.join(names[env] for env in sources)} only")
-        holdouts = [Holdout([env], [t for t in targets if t != env]) for env in chosen if targets != [env]]
+    validating = _validating_envs(sweep, dataset)
+    own_targets = [env for env, name in enumerate(names) if name in (dataset.test_domain, *dataset.test_domains)]
+    sources = [env for env in range(len(names)) if env not in (*validating, *own_targets)]
+    targets, chosen = indices(dataset, sweep.test_envs), indices(dataset, sweep.train_envs)
+    if both := set(validating) & {*targets, *chosen}:
+        raise UserError(f"{names[min(both)]} is a validation domain, so it cannot be trained or tested on")
+    if own_targets and not set(targets) <= set(own_targets):
+        raise UserError(f"{dataset.name}'s test domain is always {' or '.join(names[env] for env in own_targets)}")
+    if not set(chosen) <= set(sources):
+        raise UserError(f"{dataset.name} trains on {', '.join(names[env] for env in sources)} only")
+
+    if sweep.split == "all":
+        holdouts = [Holdout([env for env in range(len(names)) if env not in validating], [])]
+    elif sweep.split == "single_source":
+        targets = targets or own_targets or sources
+        holdouts = [Holdout([env], [t for t in targets if t != env]) for env in chosen or sources if targets != [env]]
+    elif sweep.split == "fixed" or own_targets:
+        holdouts = [_fixed(names, chosen, sources, targets or own_targets)]
     else:
-        holdouts = [Holdout([env for env in sources if env != target], [target]) for target in targets]
+        holdouts = [Holdout([env for env in sources if env != target], [target]) for target in targets or sources]
     if not holdouts:
         raise UserError("train_envs and test_envs leave nothing to test on")
-    _check_rules(sweep, len(holdouts[0].train_envs))
-    if any(RULES[rule].reads_auxiliary_runs for rule in sweep.rules):
-        for pair in combinations(sorted({*sources, *targets}), 2):
-            if set(pair) & set(targets):
-                holdouts.append(Holdout([env for env in sources if env not in pair], list(pair), auxiliary=True))
-    return holdouts
+    if not holdouts[0].train_envs:
+        raise UserError("test_envs and validation_envs leave no domain to train on")
+    _check_rules(sweep, holdouts[0], bool(validating))
+    needs_auxiliary = any(RULES[rule].reads_auxiliary_runs for rule in sweep.rules)
+    return holdouts + _auxiliary(holdouts) if needs_auxiliary else holdouts
 
 
-def _check_rules(sweep: Sweep, n_training: int) -> None:
-    if n_training < 2 and ("variation" in sweep.rules or sweep.variation.expansion):
+def _validating_envs(sweep: Sweep, dataset: Dataset) -> list[int]:
+    if sweep.validation_envs and dataset.validation_domain:
+        raise UserError(
+            f"{dataset.name}'s validation domain is always {dataset.validation_domain}; drop validation_envs"
+        )
+    return indices(dataset, [dataset.validation_domain] if dataset.validation_domain else sweep.validation_envs)
+
+
+def _fixed(names: list[str], chosen: list[int], sources: list[int], targets: list[int]) -> Holdout:
+    if not targets:
+        raise UserError("split = 'fixed' needs test_envs; to train on every domain, use split = 'all'")
+    if both := set(chosen) & set(targets):
+        raise UserError(f"{names[min(both)]} is in both train_envs and test_envs")
+    return Holdout(chosen or [env for env in sources if env not in targets], targets)
+
+
+def _auxiliary(holdouts: list[Holdout]) -> list[Holdout]:
+    """Each holdout without one more of its training domains. Two targets share the run that holds out both."""
+    pairs = {
+        (tuple(sorted([target, other])), tuple(env for env in holdout.train_envs if env != other))
+        for holdout in holdouts
+        for target in holdout.test_envs
+        for other in holdout.train_envs
+    }
+    return [Holdout(list(train_envs), list(pair), auxiliary=True) for pair, train_envs in sorted(pairs)]
+
+
+def _check_rules(sweep: Sweep, holdout: Holdout, has_validation_domain: bool) -> None:
+    if len(holdout.train_envs) < 2 and ("variation" in sweep.rules or sweep.variation.expansion):
         raise UserError("variation is undefined with one training domain")
-    for rule in sweep.rules:
-        if n_training < RULES[rule].min_domains:
-            raise UserError(f"the {rule} rule needs {RULES[rule].min_domains} or more training domains")
+    if sweep.variation.expansion and not holdout.test_envs:
+        raise UserError("the expansion function needs a test domain")
+    for name in sweep.rules:
+        rule = RULES[name]
+        if len(holdout.train_envs) < rule.min_domains:
+            raise UserError(f"the {name} rule needs {rule.min_domains} or more training domains")
+        if rule.needs_target and not holdout.test_envs:
+            raise UserError(f"the {name} rule needs a test domain, and split = 'all' has none")
+        if rule.tunes_on == "validation_domain" and not has_validation_domain:
+            raise UserError(f"the {name} rule needs validation_envs")
+        if rule.reads_auxiliary_runs and sweep.task == "domain_adaptation":
+            raise UserError(f"the {name} rule does not go with domain_adaptation")

@@ -42,9 +42,10 @@ class RowPlan:
                 label=self.label,
                 n_training=n_training,
                 recipe=self._recipe(table),
-                rule_settings=sweep.rule_settings,
+                rule_settings=self.plan.rule_settings,
                 selection=sweep.selection and sweep.rules,
                 position=self.position,
+                baseline=sweep.baseline,
             )
             self._rows[table.key, n_training] = row, as_labels(row)
         return self._rows[table.key, n_training]

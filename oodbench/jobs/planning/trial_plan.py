@@ -29,7 +29,7 @@ class Cell(NamedTuple):
     row_plan: RowPlan
     row: Row
     holdout: Holdout
-    target: int
+    target: int | None
     planned: list[PlannedRun]
     runs: list[str]
     """The candidates' keys. They include finished runs of the same recipe that this launch does not name."""
@@ -70,9 +70,9 @@ class TrialPlan:
         for holdout in (holdout for holdout in self.plan.holdouts if not holdout.auxiliary):
             planned = [run for run in runs if run.holdout == holdout]
             own = sorted(key for key, other in holdouts.items() if other == holdout)
-            for target in holdout.test_envs:
+            for target in holdout.test_envs or [None]:
                 auxiliary = [key for key, other in holdouts.items() if other.stands_in_for(holdout, target)]
                 where = f"{self.plan.describe(holdout)}, trial {self.trial_seed}"
-                if len(holdout.test_envs) > 1 or self.plan.sweep.split == "single_source":
+                if target is not None and (len(holdout.test_envs) > 1 or self.plan.sweep.split == "single_source"):
                     where += f", to {self.plan.names[target]}"
                 yield Cell(row_plan, row, holdout, target, planned, own, sorted(auxiliary), where)

@@ -32,7 +32,7 @@ class PosthocSpec(Settings):
     algorithm_code: str | None
     protocol: Protocol
     train_envs: list[int]
-    target: int
+    target: int | None
     rule: str
     selection: str
     """The key of the select job."""

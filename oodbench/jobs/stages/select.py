@@ -23,7 +23,7 @@ class SelectSpec(Settings):
     rule: str
     code: str | None = None
     settings: RuleSettings
-    target: int
+    target: int | None
 
 
 class Select(Stage[SelectSpec]):

@@ -73,7 +73,7 @@ class Train(Stage[TrainSpec]):
             keep="none" if holdout.auxiliary else keep,
             keeps_picks=keeps_picks,
             delta=sweep.variation.delta,
-            metric=sweep.rule_settings.metric,
+            metric=plan.rule_settings.metric,
         )
         determinants = spec.model_dump(exclude=_NOT_IN_THE_ID, exclude_defaults=True)
         job_id = self.job_id(spec.protocol.key, row_plan.search.without_defaults(hparams), determinants)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from oodbench.datasets.base import PHOTO_HPARAMS
+from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
 from oodbench.reports.sheets import Sheet
 from oodbench.results.recipes import Recipe
 

@@ -20,8 +20,8 @@ class Candidate(NamedTuple):
         return self.checkpoint.accuracy(target, "in")
 
 
-Score = Callable[[Sequence[Run], int, RuleSettings], list[Candidate]]
-"""From a cell's runs and its test domain to their candidates."""
+Score = Callable[[Sequence[Run], int | None, RuleSettings], list[Candidate]]
+"""From a cell's runs and its test domain, if it has one, to their candidates."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Rule:
     """It may pick a checkpoint that `keep_checkpoints = "selectable"` would drop."""
     reads_auxiliary_runs: bool = False
     min_domains: int = 1
-    applies_to: Callable[[Run], bool] = lambda run: True
+    needs_target: bool = False
+    applies_to: Callable[[Run], bool] = lambda run: False
     """Where a sweep names no rules, the tables show each that applies to some run."""
     order: int = 100
     """Of its tables among the other rules'."""
@@ -58,7 +59,7 @@ def rule(description: str, **traits: Any) -> Callable[[Score], Score]:
     return register
 
 
-def candidates(name: str, runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:
+def candidates(name: str, runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
     if not RULES[name].reads_auxiliary_runs:
         runs = [run for run in runs if not run.slot.auxiliary]
     return RULES[name].score(runs, target, settings)

@@ -12,10 +12,11 @@ from oodbench.results.rules.base import Candidate, rule
     no_candidate="the runs that hold out a second domain are missing",
     reads_auxiliary_runs=True,
     min_domains=2,
+    needs_target=True,
     applies_to=lambda run: run.slot.auxiliary,
     order=2,
 )
-def leave_one_out(runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:
+def leave_one_out(runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
     """The score is the accuracy on each training domain of the runs that also held that domain out."""
     held_out_accuracy = {}
     for run in (run for run in runs if run.slot.auxiliary):

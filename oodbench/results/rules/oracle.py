@@ -12,9 +12,12 @@ from oodbench.results.rules.base import Candidate, rule
     no_candidate="no run reached its last step",
     tunes_on="test_out",
     picks_any_step=False,
+    needs_target=True,
     applies_to=lambda run: bool(run.slot.test_envs),
     order=9,
 )
-def oracle(runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:
+def oracle(runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
+    if target is None:
+        return []
     last = ((run, run.checkpoints[-1]) for run in runs if not run.diverged)
     return [Candidate(run, checkpoint, checkpoint.accuracy(target, "out")) for run, checkpoint in last]

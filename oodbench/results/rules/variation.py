@@ -25,7 +25,7 @@ NEAR_BEST = 0.1
     applies_to=lambda run: "variation" in run.checkpoints[0].values,
     order=1,
 )
-def variation(runs: Sequence[Run], target: int, settings: RuleSettings) -> list[Candidate]:
+def variation(runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
     measured = [
         (candidate, value)
         for candidate in validation(runs, target, settings)
