@@ -43,7 +43,7 @@ class _MNISTDomains(Dataset):
         return {"domains": len(self.domain_names)}
 
     def load(self, trial_seed: int) -> Contents:
-        images, digits = _read_digits(self.data_dir)
+        images, digits = map(np.concatenate, zip(*read_mnist(self.data_dir).values(), strict=True))
         inputs = digest(self.name, hashlib.sha256(images.tobytes() + digits.tobytes()).hexdigest())
         fingerprint = generated_fingerprint(self, inputs, self.parameters(), _PUBLISHED.get(self.name, {}))
         random = np.random.RandomState(seed_hash(self.name, trial_seed))
@@ -104,23 +104,32 @@ class RotatedMNIST(_MNISTDomains):
         return digits, read
 
 
-def _read_digits(data_dir: Path) -> tuple[np.ndarray, np.ndarray]:
-    def parts_in(folder: Path) -> list[str]:
-        return [part for part in ("train", "t10k") if _idx_file(folder, f"{part}-images-idx3-ubyte").exists()]
-
+def mnist_folder(data_dir: Path) -> Path | None:
     starts = layouts.children_named(data_dir, ["MNIST"])
-    if not starts and (parts_in(data_dir) or data_dir.name.upper() == "MNIST"):
+    if not starts and (_parts_in(data_dir) or data_dir.name.upper() == "MNIST"):
         starts = [data_dir]
-    folder = layouts.find_folder(starts, lambda folder: bool(parts_in(folder)))
+    return layouts.find_folder(starts, lambda folder: bool(_parts_in(folder)))
+
+
+def read_mnist(data_dir: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The images and digits of the parts `train` and `t10k`, whichever are present."""
+    folder = mnist_folder(data_dir)
     if folder is None:
         raise UserError(
             f"MNIST's idx files are not in {data_dir / 'MNIST'}. python -m oodbench.download can fetch them"
         )
-    images = [_read_idx(_idx_file(folder, f"{part}-images-idx3-ubyte")) for part in parts_in(folder)]
-    digits = [_read_idx(_idx_file(folder, f"{part}-labels-idx1-ubyte")) for part in parts_in(folder)]
-    if list(map(len, images)) != list(map(len, digits)):
-        raise UserError(f"the image and label files in {folder} have different lengths")
-    return np.concatenate(images), np.concatenate(digits)
+    parts = {}
+    for part in _parts_in(folder):
+        images = _read_idx(_idx_file(folder, f"{part}-images-idx3-ubyte"))
+        digits = _read_idx(_idx_file(folder, f"{part}-labels-idx1-ubyte"))
+        if len(images) != len(digits):
+            raise UserError(f"the image and label files in {folder} have different lengths")
+        parts[part] = images, digits
+    return parts
+
+
+def _parts_in(folder: Path) -> list[str]:
+    return [part for part in ("train", "t10k") if _idx_file(folder, f"{part}-images-idx3-ubyte").exists()]
 
 
 def _idx_file(folder: Path, name: str) -> Path:
