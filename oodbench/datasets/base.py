@@ -18,7 +18,7 @@ from oodbench.core.settings import Settings
 from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
 from oodbench.hparams import Space
 
-TRAIN, VALIDATION, TEST = range(3)
+UNUSED, TRAIN, VALIDATION, TEST = range(-1, 3)
 
 
 class Caution(Settings):
@@ -58,7 +58,13 @@ class Domain:
     groups: np.ndarray | None = None
     """Each image's subpopulation, as a position in `Contents.groups`; -1 for none."""
     stated_split: np.ndarray | None = None
-    """Each image's TRAIN, VALIDATION or TEST, where the data comes with a split."""
+    """Each image's TRAIN, VALIDATION, TEST or UNUSED, where the data comes with a split."""
+    checksums: np.ndarray | None = None
+    """Each image's file's, as 16 bytes."""
+    subjects: np.ndarray | None = None
+    """Each image's subject, as a number that means the same in every domain; -1 for none."""
+    bundles: np.ndarray | None = None
+    """Images with one number, in any domain, stay on one side of every split; -1 for those that are free."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -7,7 +7,7 @@ import numpy as np
 
 from oodbench.datasets.base import Contents, Dataset
 from oodbench.datasets.cache import ImageCache, Images
-from oodbench.datasets.splits import Split, split_domain
+from oodbench.datasets.splits import Split, Splits, split_domains
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,24 @@ class TrialData:
     def cache(self) -> ImageCache:
         return ImageCache(self.dataset, self.contents)
 
-    def test_split(self, env: int) -> Split:
-        """Of a domain that is tested on: the scored images, and those that the oracle reads."""
-        return self.split(env)
-
-    def validation_images(self, env: int) -> np.ndarray:
-        """Of a domain that only validates, shuffled."""
-        return np.concatenate(self.split(env)[::-1])
+    @cached_property
+    def _splits(self) -> list[Splits]:
+        return split_domains(self.contents.domains, self.trial_seed, self.holdout_fraction)
 
     def split(self, env: int) -> Split:
         """Of a domain that is trained on: the training images, and those held out."""
-        return split_domain(len(self.contents.domains[env]), env, self.trial_seed, self.holdout_fraction)
+        domain = self.contents.domains[env]
+        if domain.name == self.dataset.validation_domain and domain.stated_split is not None:
+            return Split(np.empty(0, np.int64), self.validation_images(env))
+        return self._splits[env].trained
+
+    def test_split(self, env: int) -> Split:
+        """Of a domain that is tested on: the scored images, and those that the oracle reads."""
+        return self._splits[env].tested
+
+    def validation_images(self, env: int) -> np.ndarray:
+        """Of a domain that only validates, shuffled."""
+        return self._splits[env].validating
 
     def images(self, env: int, side: int | None = None) -> Images:
         return self.cache.images(self.contents.domains[env], side or self.dataset.image_size)

@@ -3,13 +3,15 @@
 import hashlib
 import os
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from oodbench.compute import interruption
@@ -25,6 +27,54 @@ _FILES_PER_TASK = 256
 _ENTRY = np.dtype([("size", "<i4", 2), ("checksum", "V16")])
 
 
+@dataclass(frozen=True)
+class Listing:
+    """One domain's files, in the order that numbers its images. The other fields have an entry for each file."""
+
+    paths: Sequence[str]
+    labels: ArrayLike
+    """Positions in the list of classes."""
+    stated_split: ArrayLike | None = None
+    subjects: Sequence[Hashable] | None = None
+    """Names that mean the same in every domain. An empty one is nobody's."""
+    groups: ArrayLike | None = None
+    """Positions in the list of groups; -1 for none."""
+
+
+def index_listings(
+    dataset: Dataset,
+    listings: Mapping[str, Listing],
+    classes: Sequence[str],
+    groups: Sequence[str] = (),
+    skipped: Sequence[str] = (),
+) -> Contents:
+    domains, remarks, checksums = [], [], {}
+    for name, listing in listings.items():
+        domain, checksums[name] = _domain(dataset, name, list(listing.paths), np.asarray(listing.labels, np.int64))
+        stated = {
+            key: np.asarray(value, np.int64)
+            for key in ("stated_split", "groups")
+            if (value := getattr(listing, key)) is not None
+        }
+        if stated:
+            domain = replace(
+                domain, fingerprint=digest(domain.fingerprint, {k: v.tolist() for k, v in stated.items()}), **stated
+            )
+        domains.append(domain)
+        if absent := [classes[label] for label in np.setdiff1d(np.arange(len(classes)), domain.labels)]:
+            remarks.append(f"{name} has no images of {', '.join(absent[:5])}{' ...' * (len(absent) > 5)}")
+    for first, second in combinations(checksums, 2):
+        if shared := len(checksums[first] & checksums[second]):
+            remarks.append(f"{first} and {second} share {shared} identical files")
+    if skipped:
+        remarks.append(f"left out {len(skipped)} files that are not images of a class, such as {skipped[0]}")
+    if len(classes) < 2:
+        raise UserError(f"{dataset.name} has only one class, {classes[0]!r}")
+    return Contents(
+        classes, domains, digest([domain.fingerprint for domain in domains]), remarks=remarks, groups=groups
+    )
+
+
 def index_files(
     dataset: Dataset,
     files: Mapping[str, FilesByClass],
@@ -38,22 +88,12 @@ def index_files(
     """
     classes = _class_names(files, spellings)
     label_of = {name_key(name): label for label, name in enumerate(classes)}
-    domains, remarks, checksums = [], [], {}
+    listings = {}
     for name, by_class in files.items():
         by_label = dict(sorted((label_of[name_key(key)], paths) for key, paths in by_class.items()))
         labels = np.repeat(list(by_label), [len(paths) for paths in by_label.values()])
-        domain, checksums[name] = _domain(dataset, name, [p for paths in by_label.values() for p in paths], labels)
-        domains.append(domain)
-        if absent := [classes[label] for label in range(len(classes)) if label not in by_label]:
-            remarks.append(f"{name} has no images of {', '.join(absent[:5])}{' ...' * (len(absent) > 5)}")
-    for first, second in combinations(checksums, 2):
-        if shared := len(checksums[first] & checksums[second]):
-            remarks.append(f"{first} and {second} share {shared} identical files")
-    if skipped:
-        remarks.append(f"left out {len(skipped)} files that are not images of a class, such as {skipped[0]}")
-    if len(classes) < 2:
-        raise UserError(f"{dataset.name} has only one class, {classes[0]!r}")
-    return Contents(classes, domains, digest([domain.fingerprint for domain in domains]), remarks=remarks)
+        listings[name] = Listing([path for paths in by_label.values() for path in paths], labels)
+    return index_listings(dataset, listings, classes, skipped=skipped)
 
 
 def _class_names(files: Mapping[str, FilesByClass], spellings: Sequence[str] | None) -> list[str]:
@@ -81,7 +121,7 @@ def _domain(dataset: Dataset, name: str, paths: list[str], labels: np.ndarray) -
                 raise UserError(f"{paths[image]} changed after it was indexed; launch again")
             return decode(file.read(), paths[image], dataset.image_size)
 
-    return Domain(name, labels, fingerprint[:20], read, entries["size"]), set(entries["checksum"].tolist())
+    return Domain(name, labels, fingerprint[:20], read, entries["size"], paths), set(entries["checksum"].tolist())
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:
