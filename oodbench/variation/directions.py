@@ -16,7 +16,7 @@ def sup_variation(features: Tensor, labels: Tensor, domains: Tensor, bandwidth: 
     It bounds the supremum for these samples. With more features than samples in a cell, some
     direction separates any two cells, and the figure says little about the population.
     """
-    features = features.detach().float()
+    features = (features.cpu() if features.is_mps else features).detach().float()
     labels, domains = labels.to(features.device), domains.to(features.device)
     by_axis = measure(features, labels, domains, bandwidth)
     generator = torch.Generator(features.device).manual_seed(0)

@@ -1,4 +1,4 @@
-"""Distances between all pairs of densities: [..., k, grid point] masses to [..., k, k]."""
+"""Distances between densities: two [..., grid point] arrays of masses to [...]."""
 
 from collections.abc import Callable
 
@@ -9,23 +9,21 @@ KL_FLOOR = 1e-6
 """The least mass at a grid point. Without one, densities that do not overlap are infinitely far apart."""
 
 
-def total_variation(masses: Tensor, _spacing: float) -> Tensor:
-    return (torch.cdist(masses, masses, p=1) / 2).clamp_(max=1)
+def total_variation(first: Tensor, second: Tensor, _spacing: float) -> Tensor:
+    return (first - second).abs_().sum(dim=-1).mul_(0.5).clamp_(max=1)
 
 
-def l2(masses: Tensor, spacing: float) -> Tensor:
-    return torch.cdist(masses, masses, compute_mode="donot_use_mm_for_euclid_dist") / spacing**0.5
+def l2(first: Tensor, second: Tensor, spacing: float) -> Tensor:
+    return torch.linalg.vector_norm(first - second, dim=-1) / spacing**0.5
 
 
-def symmetric_kl(masses: Tensor, _spacing: float) -> Tensor:
+def symmetric_kl(first: Tensor, second: Tensor, _spacing: float) -> Tensor:
     """The mean of the two directions' divergences."""
-    floored = masses.clamp(min=KL_FLOOR).double()
-    cross = floored @ floored.log().mT
-    one_way = cross.diagonal(dim1=-2, dim2=-1)[..., None] - cross
-    return ((one_way + one_way.mT) / 2).clamp_(min=0).to(masses.dtype)
+    first, second = first.clamp(min=KL_FLOOR), second.clamp(min=KL_FLOOR)
+    return (first / second).log_().mul_(first - second).sum(dim=-1) / 2
 
 
-DISTANCES: dict[str, Callable[[Tensor, float], Tensor]] = {
+DISTANCES: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
     "total_variation": total_variation,
     "symmetric_kl": symmetric_kl,
     "l2": l2,

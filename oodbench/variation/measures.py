@@ -8,6 +8,9 @@ from torch import Tensor
 from oodbench.core.errors import UserError, unknown
 from oodbench.variation import density
 from oodbench.variation.distances import DISTANCES
+from oodbench.variation.pairs import Pairs
+
+_LEAST_HEADROOM = 0.01
 
 
 class Undefined(UserError, ValueError):
@@ -18,6 +21,12 @@ class Measures(NamedTuple):
     variation: Tensor
     informativeness: Tensor
     bandwidth: float
+    corrected: Tensor
+    """Variation beyond what chance gives cells of these sizes. It scatters around 0 where domains are alike."""
+
+    def stacked(self) -> Tensor:
+        """The [3, feature] rows that a run stores."""
+        return torch.stack([self.variation, self.informativeness, self.corrected]).cpu()
 
 
 class _Cells(NamedTuple):
@@ -42,47 +51,54 @@ def measure(
     if bandwidth is not None and not 0 < bandwidth < float("inf"):
         raise ValueError(f"the bandwidth should be positive, not {bandwidth}")
     cells = _cells(features, labels, domains)
-    n_classes, n_domains = cells.filled.shape
-    domain_pairs = _pairs(cells.filled)
-    if not domain_pairs.any():
+    if not (cells.filled.sum(dim=1) >= 2).any():
         raise Undefined("variation is undefined: no class has two samples in each of two domains")
-    class_pairs = _pairs(cells.filled.T)
-    comparable = class_pairs.any(dim=0)
     bandwidth = bandwidth or _bandwidth(cells)
 
-    between = DISTANCES[distance]
     spacing = bandwidth / density.POINTS_PER_BANDWIDTH
-    variation, informativeness = cells.features.new_zeros(2, features.shape[1])
-    chunks = density.masses(cells.features, cells.numbers, cells.filled.numel(), bandwidth, class_pairs.numel())
-    for which, masses in chunks:
-        masses = masses.unflatten(1, (n_classes, n_domains))
-        variation[which] = (between(masses, spacing) * domain_pairs).amax(dim=(1, 2, 3))
-        apart = between(masses.transpose(1, 2), spacing).masked_fill_(~class_pairs, torch.inf).amin(dim=1)
-        informativeness[which] = apart.masked_fill_(~comparable, 0).sum(dim=(1, 2)) / comparable.sum().clamp(min=1)
-    return Measures(variation, informativeness, bandwidth)
+    pairs = Pairs(cells.filled, lambda first, second: DISTANCES[distance](first, second, spacing))
+    variation, by_chance, informativeness = cells.features.new_zeros(3, features.shape[1])
+    groupings = torch.stack([cells.numbers, _with_shuffled_domains(cells)])
+    for which, masses in density.masses(cells.features, groupings, cells.filled.numel(), bandwidth):
+        real, shuffled = masses.unflatten(2, cells.filled.shape)
+        variation[which], by_chance[which] = pairs.variation(real), pairs.variation(shuffled)
+        informativeness[which] = pairs.informativeness(real)
+    corrected = variation - by_chance
+    if distance == "total_variation":
+        # As a share of the way to 1. Where domains are alike the two can be swapped, so the mean stays 0.
+        corrected /= (1 - torch.minimum(variation, by_chance)).clamp_(min=_LEAST_HEADROOM)
+    return Measures(variation, informativeness, bandwidth, corrected)
+
+
+def _with_shuffled_domains(cells: _Cells) -> Tensor:
+    """The samples' cells, dealt again within each class. Models that share samples share the deal, and its luck."""
+    classes = cells.numbers // cells.filled.shape[1]
+    order = _permutation(len(classes), classes.device)
+    shuffled = torch.empty_like(classes)
+    shuffled[order[classes[order].argsort(stable=True)]] = cells.numbers.sort().values
+    return shuffled
+
+
+def _permutation(size: int, device: torch.device) -> Tensor:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def _cells(features: Tensor, labels: Tensor, domains: Tensor) -> _Cells:
     if features.ndim != 2 or labels.shape != features.shape[:1] or domains.shape != labels.shape:
         raise ValueError("features, labels and domains should have the shapes [n, d], [n] and [n]")
-    features = features.detach()
+    # Apple's GPUs have no float64, which heavy tails need.
+    features = features.detach().cpu() if features.is_mps else features.detach()
     if features.dtype == torch.float64:
         features = features - features.median(dim=0).values  # So that an offset costs no precision below.
     features = features.float()
-    if not (features * 0).sum().isfinite():
+    if features.numel() and not torch.stack(features.aminmax()).isfinite().all():
         raise ValueError("the features hold NaN or infinite values")
     classes, class_index = labels.to(features.device).unique(return_inverse=True)
     names, domain_index = domains.to(features.device).unique(return_inverse=True)
-    index = class_index * len(names) + domain_index
+    index = _permutation(len(classes), features.device)[class_index] * len(names) + domain_index
     filled = torch.bincount(index, minlength=len(classes) * len(names)) >= 2
     kept = filled[index]
     return _Cells(features if kept.all() else features[kept], index[kept], filled.view(len(classes), len(names)))
-
-
-def _pairs(filled: Tensor) -> Tensor:
-    """[a, b] to [a, b, b]: which pairs of different cells in a row are both filled."""
-    different = ~torch.eye(filled.shape[1], dtype=torch.bool, device=filled.device)
-    return filled[:, :, None] & filled[:, None] & different
 
 
 def _bandwidth(cells: _Cells) -> float:
