@@ -45,10 +45,15 @@ class Algorithm:
     tolerates_bf16: ClassVar[bool] = True
     replayable: ClassVar[bool] = False
     """A promise that Python does the same at every step of a `phase`, so that a GPU can replay the step."""
+    uses_unlabeled: ClassVar[bool] = False
+    """Whether its step reads `batch.unlabeled`. As with `replayable`, a subclass has to say so again."""
+    trains: ClassVar[bool] = True
+    """If not, it has one draw, one step and one record."""
 
     def __init_subclass__(cls) -> None:
         # A parent cannot make that promise for code that it has not seen.
         cls.replayable = vars(cls).get("replayable", False)
+        cls.uses_unlabeled = vars(cls).get("uses_unlabeled", False)
         cls._raises = vars(cls).get("revision", 1) - 1
         cls.revision = 1 + sum(vars(ancestor).get("_raises", 0) for ancestor in cls.__mro__)
 

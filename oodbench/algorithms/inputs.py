@@ -23,6 +23,12 @@ class Task:
     """Builds a featurizer for images with that many channels."""
     device: torch.device
     dtype: torch.dtype
+    steps: int | None = None
+    """How many steps the run takes. None where a saved model is loaded."""
+    n_unlabeled_domains: int = 0
+    """How many domains `Batch.unlabeled` holds."""
+    zero_shot_head: Callable[[], dict[str, torch.Tensor]] | None = None
+    """Gives the weights that a linear classifier starts from, unless it starts at random."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,10 @@ class Batch:
     """This step's random stream."""
     draws: dict[str, torch.Tensor] = field(default_factory=dict)
     """What the algorithm's `draw` returned, on the device."""
+    unlabeled: torch.Tensor | None = None
+    """In domain adaptation, as many images from each test domain, one domain after another."""
+    domain_ids: torch.Tensor | None = None
+    """Where a step has only some of the training domains, their sorted positions among all."""
 
     def by_domain(self, rows: torch.Tensor) -> torch.Tensor:
         """[n, ...] as [domain, image, ...]."""

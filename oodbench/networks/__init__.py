@@ -2,22 +2,50 @@
 
 import importlib.metadata
 import os
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from oodbench.core.errors import unknown
 from oodbench.core.hashing import digest
 
-SMALL_CNNS = ("cnn7", "mnist_cnn")
+SMALL_CNNS = ("cnn7", "mnist_cnn", "digits_cnn")
 PARAMETER_COUNTS = {
     "cnn7": 200_000,
     "mnist_cnn": 370_000,
+    "digits_cnn": 4_540_000,
     "resnet18.tv_in1k": 11_200_000,
     "resnet50.tv_in1k": 23_500_000,
     "efficientnet_b0.ra_in1k": 4_000_000,
 }
 """The protocols' own backbones, known without importing timm. The counts feed disk estimates."""
+OPEN_CLIP = "open_clip:"
+_WEB_SCALE = re.compile(
+    r"clip|openai|laion|datacomp|dfn\d|commonpool|webli|siglip|align|lvd\d+m|dinov[23]|merged\d+[bm]|m38m|m30m|eva\d*_"
+    r"|jft|yfcc|ig1b|swag|wsl|swsl|ssl|seer|cc12m|sa1b|aimv2|pe_(core|lang|spatial)|radio|metaclip|\.ns_"
+)
+_IMAGENET = re.compile(r"in(1|12|21|22)k")
+
+
+def has_frozen_backbone(hparams: Mapping[str, Any]) -> bool:
+    """Whether an image's embedding stays the same throughout training, so that it can be cached."""
+    return hparams.get("tuning") in ("head", "adapter")
+
+
+def pretraining(backbone: str, pretrained: bool) -> str:
+    """The kind of data behind the initial weights, as far as their name tells, in a few words for a caption."""
+    if not pretrained or backbone in SMALL_CNNS:
+        return "none"
+    source, _, place = backbone.rpartition(":")
+    is_timm_name = not source or (source == "hf-hub" and place.startswith("timm/"))
+    if source == "open_clip" or (is_timm_name and _WEB_SCALE.search(place)):
+        return "web-scale data, which may include the test domain"
+    if is_timm_name and _IMAGENET.search(place.partition(".")[2]):
+        return "ImageNet"
+    return "unknown data, which may include the test domain"
 
 
 @cache

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from oodbench.core.errors import UserError
 from oodbench.hparams import Hparams
 from oodbench.networks import SMALL_CNNS, small
+from oodbench.networks.digits import DigitsCNN
 from oodbench.networks.folding import fold_frozen_batch_norm
 from oodbench.networks.weights import backbone_files
 
@@ -111,6 +112,8 @@ def batch_norms(network: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
 
 def _create_backbone(hparams: Hparams, channels: int, image_size: int) -> tuple[Any, list[float], list[float]]:
     name = hparams["backbone"]
+    if name == "digits_cnn":
+        return DigitsCNN(channels, image_size), [0.0], [1.0]
     if name in SMALL_CNNS:
         return getattr(small, name)(channels), [0.0], [1.0]
     import timm

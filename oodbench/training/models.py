@@ -14,11 +14,12 @@ from oodbench.compute.hardware import Hardware, choose_hardware
 from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.core import layout
 from oodbench.core.errors import UserError
+from oodbench.core.hashing import seed_hash
 from oodbench.hparams import Hparams
 from oodbench.networks.featurizer import Featurizer
 from oodbench.results.protocol import MIN_BF16_IMAGE_SIZE
 from oodbench.training.evaluation import EVALUATION_BATCH
-from oodbench.training.spec import algorithm_class
+from oodbench.training.spec import TrainSpec, algorithm_class
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Blueprint:
         safe = algorithm_class(self.algorithm).tolerates_bf16 and self.image_size >= MIN_BF16_IMAGE_SIZE
         return choose_hardware("fp32" if self.precision == "auto" and not safe else self.precision)
 
-    def build(self) -> Algorithm:
+    def build(self, steps: int | None = None, n_unlabeled_domains: int = 0, cache_dir: Path | None = None) -> Algorithm:
         hardware, kind = self.hardware(), algorithm_class(self.algorithm)
         compiled = hardware.compiles and kind.replayable
         if compiled:
@@ -44,8 +45,22 @@ class Blueprint:
         def make_featurizer(channels: int) -> Featurizer:
             return Featurizer(self.hparams, channels, self.image_size, hardware.bf16, compiled)
 
-        task = Task(len(self.classes), self.n_domains, self.channels, make_featurizer, hardware.device, torch.float32)
+        task = Task(
+            len(self.classes),
+            self.n_domains,
+            self.channels,
+            make_featurizer,
+            hardware.device,
+            torch.float32,
+            steps,
+            n_unlabeled_domains,
+        )
         return kind(task, self.hparams)
+
+
+def initial_seed(spec: TrainSpec) -> int:
+    """With `shared_head`, all draws of one trial on the same domains start from the same weights."""
+    return seed_hash(spec.train_envs, spec.trial_seed) if spec.hparams.get("shared_head") else spec.seed
 
 
 def save_model(path: Path, blueprint: Blueprint, algorithm: Algorithm) -> None:
