@@ -1,3 +1,3 @@
 """A domain-generalization benchmark. Importing this package loads nothing heavy."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -7,6 +7,7 @@ FORMAT_VERSION = 2
 RESULTS = "results.jsonl"
 FEATURES = "features.safetensors"
 SELECTION = "selection.json"
+PRUNING = "pruning.json"
 DSI_RESULTS = "dsi.json"
 POSTHOC_RESULTS = "posthoc.json"
 SAMPLES = "samples.safetensors"

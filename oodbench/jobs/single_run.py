@@ -1,5 +1,7 @@
 """One training run in this process, outside any sweep."""
 
+import logging
+
 from oodbench.core import layout
 from oodbench.core.errors import UserError
 from oodbench.core.files import read_json
@@ -9,7 +11,6 @@ from oodbench.jobs.execution import execute
 from oodbench.jobs.planner import runtime_of
 from oodbench.jobs.planning.dataset_plan import DatasetPlan
 from oodbench.jobs.planning.holdings import Holdings
-from oodbench.jobs.planning.holdouts import Holdout, indices
 from oodbench.jobs.planning.row_plan import rows_of
 from oodbench.jobs.planning.trial_plan import TrialPlan
 from oodbench.jobs.stages.base import Work
@@ -17,21 +18,21 @@ from oodbench.jobs.stages.prepare import fill_cache
 from oodbench.jobs.stages.train import TRAIN
 from oodbench.jobs.sweep_file import Sweep
 
+log = logging.getLogger(__name__)
+
 
 def train_one(sweep: Sweep, hparams_seed: int, trial_seed: int, seed: int) -> store.State | None:
-    """The sweep's first dataset and row, with all of its `test_envs` held out together."""
+    """The sweep's first dataset and row, with all of its `test_envs` held out together, and no other domain."""
     if min(hparams_seed, trial_seed, seed) < 0:
         raise UserError("seeds should not be negative")
     runtime, folder = runtime_of(sweep), sweep.folder
     # As in DomainBed, runs with their own --seed each may compete in one cell.
     sweep = sweep.model_copy(update={"n_hparams_from": hparams_seed, "n_hparams": hparams_seed + 1, "seed": 0})
     plan = DatasetPlan(sweep, sweep.datasets[0], read_data=True)
+    if "split" not in sweep.model_fields_set and not (plan.dataset.test_domain or plan.dataset.test_domains):
+        plan.sweep = sweep = sweep.model_copy(update={"split": "fixed" if sweep.test_envs else "all"})
     holdout = plan.holdouts[0]
-    if sweep.split == "leave_one_out" and sweep.test_envs:
-        test_envs = indices(plan.dataset, sweep.test_envs)
-        holdout = Holdout([env for env in holdout.train_envs if env not in test_envs], test_envs)
-    if not holdout.train_envs:
-        raise UserError("test_envs leaves no domain to train on")
+    log.info("Training on %s", ", ".join(plan.names[env] for env in holdout.train_envs))
 
     known = read_json(folder / layout.JOB)["id"] if (folder / layout.JOB).exists() else None
     trial = TrialPlan(plan, rows_of(plan)[:1], trial_seed, Holdings(folder, own_id=known))

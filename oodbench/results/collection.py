@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from oodbench.core import layout
 from oodbench.core.errors import UserError
 from oodbench.core.wording import counted
-from oodbench.results.imported import Imported, was_replaced
+from oodbench.results.imported import VALIDATION_DOMAIN, Imported, picked_by, relabelled, was_replaced
 from oodbench.results.launches import Launches
 from oodbench.results.posthoc import Applied, Tried, read_all_applied
 from oodbench.results.protocol import Protocol
@@ -56,7 +56,12 @@ class Group:
         return [self.protocol.domains[env] for env in self.place.train_envs]
 
     def candidates(self, rule: str) -> list[Candidate]:
-        return candidates(rule, self.runs, self.target, self.rule_settings)
+        return candidates(self.checkpoint_rule(rule), self.runs, self.target, self.rule_settings)
+
+    def checkpoint_rule(self, rule: str) -> str:
+        """The rule itself, unless its only results are format 1's, whose checkpoints another rule picked."""
+        pickers = {picked_by(a) or rule for own in self.posthoc.values() for a in own if rule in a.rules}
+        return rule if rule != VALIDATION_DOMAIN or rule in pickers else min(pickers, default=rule)
 
     def pick(self, rule: str) -> Candidate | None:
         return select(self.candidates(rule))
@@ -117,17 +122,18 @@ class Collection:
     def _add_posthoc(self, runs: Mapping[str, Run], launches: Launches, imported: Imported, every_recipe: bool) -> None:
         found, notes = read_all_applied(self.root)
         self.notes += notes
-        rows = list(imported.posthoc_rows.values())
+        rows: list[PosthocRow] = []
         results: dict[tuple[str, str, int], list[Applied]] = defaultdict(list)
         for applied in found:
             own, run_id = applied.rows, applied.members[0].run_id
             if applied.format_version == 1 and run_id in runs:
+                applied = relabelled(applied, runs[run_id].protocol)
                 own = [*own, imported.posthoc_row_of(applied, runs[run_id])]
             rows += own
             for recipe in {row.recipe for row in own}:
                 results[recipe, run_id, applied.target].append(applied)
         merged: dict[str, PosthocRow] = {}
-        for row in [*rows, *launches.posthoc_rows.values()]:
+        for row in [*imported.posthoc_rows.values(), *rows, *launches.posthoc_rows.values()]:
             rules = list(dict.fromkeys([*merged.get(row.key, row).rules, *row.rules]))
             merged[row.key] = row.model_copy(update={"rules": rules})
         for label, row in _shown(merged.values(), launches.posthoc_rows, every_recipe):
@@ -141,6 +147,19 @@ class Collection:
                     group.posthoc[label] = own_results
                     left_out -= {str(applied.folder) for applied in own_results}
         self._note_left_out(left_out, "post-hoc result", "settings or runs")
+        self._show_relabelled()
+
+    def _show_relabelled(self) -> None:
+        for group in self.groups:
+            if (rule := group.checkpoint_rule(VALIDATION_DOMAIN)) == VALIDATION_DOMAIN:
+                continue
+            if group.row.selection:
+                group.row = group.row.model_copy(update={"selection": [*group.row.selection, VALIDATION_DOMAIN]})
+            note = (
+                f"In these {group.protocol.dataset} results, stored by oodbench 0.1, {VALIDATION_DOMAIN} chose only"
+                f" DSI's settings; the {rule} rule picked the checkpoints."
+            )
+            self.notes += [note] * (note not in self.notes)
 
     def _note_left_out(self, results: set[str], noun: str, changed: str) -> None:
         if results:

@@ -5,6 +5,7 @@ runs get that digest as their recipe.
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from pydantic_core import from_json
 from oodbench.core import layout
 from oodbench.core.files import read_json
 from oodbench.results.launches import as_slot
-from oodbench.results.posthoc import Applied
+from oodbench.results.posthoc import Applied, Tried
 from oodbench.results.protocol import Protocol
 from oodbench.results.recipes import Damaged, PosthocRow, Recipe, Row, RuleSettings
 from oodbench.results.records import Run, Slot, parse_protocol
 
 EXPECTED = layout.SWEEP / "expected.json"
+VALIDATION_DOMAIN = "validation_domain"
 _REPLACED = "replaced "
 
 
@@ -53,12 +55,18 @@ class Imported:
         return {row.key: row for row in self._rows.values()}
 
     def row_of(self, run: Run) -> Row:
-        search = self._search(run.folder.name, run.folder) if run.format_version else ""
+        search = self._search(run.folder.name, run.folder) if run.format_version else run.stated_hparams
         return self._row(run.protocol, run.algorithm, run.slot, search)
 
     def posthoc_row_of(self, applied: Applied, run: Run) -> PosthocRow:
         search = self._search(layout.job_key("dsi", applied.folder.name), applied.folder)
-        return _dsi_row(applied.record["variant"], run.protocol, run.slot, search, applied.record["rules"])
+        rules = applied.record["rules"]
+        if picked_by(applied):
+            rules = [VALIDATION_DOMAIN, *(rule for rule in rules if rule == "oracle")]
+        row = _dsi_row(applied.record["variant"], run.protocol, run.slot, search, rules)
+        if picked_by(applied):
+            self.posthoc_rows[row.key] = row
+        return row
 
     def last_protocols(self) -> set[str]:
         """The table keys of the last launch, if format 1 made it."""
@@ -84,6 +92,24 @@ class Imported:
                 selection=self._selection,
             )
         return self._rows[key]
+
+
+def relabelled(applied: Applied, protocol: Protocol) -> Applied:
+    """Where a dataset has a validation domain, format 1 chose DSI's settings on it, whatever the rule was called."""
+    if applied.format_version > 1 or not protocol.validation_domain or "validation" not in applied.tried[0].parts:
+        return applied
+    tried = [
+        Tried(setting, {VALIDATION_DOMAIN if part == "validation" else part: own for part, own in parts.items()})
+        for setting, parts in applied.tried
+    ]
+    first = next(rule for rule in applied.record["rules"] if rule != "oracle")
+    rules = [VALIDATION_DOMAIN] * (first in applied.rules) + ["oracle"] * ("oracle" in applied.rules)
+    return replace(applied, rules=rules, tried=tried, entry=applied.entry | {"picked_by": first})
+
+
+def picked_by(applied: Applied) -> str | None:
+    """The rule that picked a relabelled result's checkpoint."""
+    return applied.entry.get("picked_by")
 
 
 def was_replaced(row: Row | PosthocRow) -> bool:

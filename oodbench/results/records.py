@@ -61,6 +61,8 @@ class Run:
     diverged: bool
     finished: bool
     checkpoints: list[Checkpoint]
+    stated_hparams: str = ""
+    """Of a DomainBed run."""
 
     @cached_property
     def stamp(self) -> str:
@@ -96,14 +98,19 @@ def read_run(folder: Path, known_rows: dict[str, Row] | None = None) -> Run:
         first = records[0]
         check_version(first, path)
         args, is_ours = first["args"], "protocol" in first
-        protocol = parse_protocol(first["protocol"] if is_ours else domainbed.protocol_of(first))
-        records = records if is_ours else domainbed.last_attempt(records, path)
+        if is_ours:
+            protocol = parse_protocol(first["protocol"])
+            at_the_end = protocol.steps == records[-1]["step"] + 1 and not cut_short
+        else:
+            domainbed.check_format(first, path)
+            protocol = parse_protocol(domainbed.protocol_of(first))
+            records, is_last = domainbed.furthest_attempt(records, path)
+            at_the_end = domainbed.reached_the_end(records) and not (cut_short and is_last)
         test_envs = tuple(sorted(args["test_envs"]))
         train_envs = args.get("train_envs") or [env for env in range(len(protocol.domains)) if env not in test_envs]
         auxiliary = args.get("auxiliary", len(test_envs) == 2)
         rows = Row.read_all(folder, {} if known_rows is None else known_rows, names)
         diverged = layout.DIVERGED in names
-        at_the_end = diverged or protocol.steps in (None, records[-1]["step"] + 1)
         return Run(
             id=first.get("run_id", folder.name),
             folder=folder,
@@ -115,8 +122,9 @@ def read_run(folder: Path, known_rows: dict[str, Row] | None = None) -> Run:
             hparams=first["hparams"],
             precision=first.get("environment", {}).get("precision", "fp32"),
             diverged=diverged,
-            finished=layout.DONE in names and at_the_end and not cut_short,
+            finished=layout.DONE in names and (at_the_end or (diverged and not cut_short)),
             checkpoints=[_checkpoint(record) for record in records],
+            stated_hparams="" if is_ours else domainbed.stated_hparams(first),
         )
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Damaged(f"{path} is damaged ({error})") from None
@@ -150,4 +158,7 @@ def parse_protocol(values: dict[str, Any]) -> Protocol:
 
 @cache
 def _parse_protocol(text: bytes) -> Protocol:
-    return Protocol.model_validate_json(text)
+    values = from_json(text)
+    if values["dataset"].startswith("CdSprites"):
+        values.setdefault("validation_domain", "validation")  # Format 1 did not record it.
+    return Protocol.model_validate(values)

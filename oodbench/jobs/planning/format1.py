@@ -19,12 +19,12 @@ from oodbench.dsi.options import Options
 from oodbench.dsi.settings import Variant
 from oodbench.jobs.graph import Labels
 from oodbench.jobs.planning.row_plan import RowPlan, as_labels
-from oodbench.results.imported import EXPECTED, Imported, job_spec
+from oodbench.results.imported import EXPECTED, Imported, job_spec, picked_by, relabelled
 from oodbench.results.markers import read_marker
 from oodbench.results.posthoc import Applied, read_all_applied
 from oodbench.results.protocol import NETWORK_HPARAMS, Protocol
 from oodbench.results.recipes import PosthocRow, Row, RuleSettings
-from oodbench.results.records import Run
+from oodbench.results.records import Run, parse_protocol
 from oodbench.results.rules import RULES
 from oodbench.training.spec import TrainSpec
 
@@ -110,6 +110,8 @@ class Format1:
     ) -> bool:
         """Whether it was chosen as a new job would choose, among these runs, none of which was redone since."""
         selection = self._root / job_spec(applied.folder)["selection"]
+        if picked_by(applied) and rule != "oracle":
+            return False
         if rule not in applied.rules or applied.target != target or not (selection / layout.JOB).exists():
             return False
         job, markers = read_json(selection / layout.JOB), [read_marker(self._root / key) for key in runs]
@@ -132,11 +134,12 @@ class Format1:
     @cached_property
     def _dsi_results(self) -> list[tuple[Applied, str, Options]]:
         found = read_all_applied(self._root)[0] if self._was_launched else []
-        return [
-            (applied, Protocol.parse(job_spec(applied.folder)["protocol"]).table_key, Options.of_job(applied.folder))
-            for applied in found
-            if applied.format_version == 1 and job_spec(applied.folder) and _is_done(applied.folder)
-        ]
+        results = []
+        for applied in found:
+            if applied.format_version == 1 and (spec := job_spec(applied.folder)) and _is_done(applied.folder):
+                protocol = parse_protocol(spec["protocol"])
+                results.append((relabelled(applied, protocol), protocol.table_key, Options.of_job(applied.folder)))
+        return results
 
     def _adopt(self, key: str, unhashed: list[str | None]) -> bool:
         """False if the job was adopted before, when its code or weights were others."""
@@ -163,7 +166,9 @@ def _is_done(folder: Path) -> bool:
 
 
 def _dsi_settings(variant: Variant) -> dict[str, Any]:
-    return variant.model_dump(exclude={"shards": True, "denoiser": {"gradient_checkpointing"}})
+    return variant.model_dump(
+        exclude={"shards": True, "transfer_batch_size": True, "denoiser": {"gradient_checkpointing"}}
+    )
 
 
 def _model_checksum(folder: Path) -> str:
