@@ -215,14 +215,14 @@ def _describe(sheet: Sheet, rows: Sequence[Line], spread: SpreadName) -> str:
 
 def describe_rule(sheet: Sheet, rule: str) -> str:
     if not RULES[rule].settings:
-        return RULES[rule].description
+        return RULES[rule].description.replace("{metric}", "accuracy")
     rows = defaultdict(list)
     for row in sheet.rows:
         settings = sheet.rule_settings[row]
         r0 = "estimated" if settings.r0 is None else f"= {settings.r0:g}"
         rows[f"δ = {settings.delta:g}, r0 {r0}"].append(row)
     listed = (text + f" for {', '.join(own)}" * (len(rows) > 1) for text, own in rows.items())
-    return f"{RULES[rule].description} ({'; '.join(listed)})"
+    return f"{RULES[rule].description.replace('{metric}', 'accuracy')} ({'; '.join(listed)})"
 
 
 def _notes(sheet: Sheet, rows: Sequence[Line]) -> list[str]:

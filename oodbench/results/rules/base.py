@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from oodbench.core.registry import Names
+from oodbench.results.predictions import read_predictions
 from oodbench.results.recipes import RuleSettings
 from oodbench.results.records import Checkpoint, Run
+from oodbench.results.scores import held_out_scores, run_value
 
 TuningPart = Literal["validation", "validation_domain", "leave_one_out", "test_out"]
 
@@ -15,9 +17,16 @@ class Candidate(NamedTuple):
     run: Run
     checkpoint: Checkpoint
     score: float
+    """More is better, whichever way the metric runs."""
 
     def test_accuracy(self, target: int) -> float:
         return self.checkpoint.accuracy(target, "in")
+
+    def test_value(self, metric: str, target: int | None) -> float:
+        """On the scored split of the test domain. With none, on the training domains' held-out splits."""
+        if target is None:
+            return run_value(metric, self.run, self.checkpoint, self.run.slot.train_envs, "out")
+        return run_value(metric, self.run, self.checkpoint, [target], "in")
 
 
 Score = Callable[[Sequence[Run], int | None, RuleSettings], list[Candidate]]
@@ -28,7 +37,7 @@ Score = Callable[[Sequence[Run], int | None, RuleSettings], list[Candidate]]
 class Rule:
     score: Score
     description: str
-    """Completes "Selected by" in a caption, so it must say which data the rule reads."""
+    """Completes "Selected by" in a caption, so it must say which data the rule reads. {metric} names the metric."""
     no_candidate: str = "it scored no checkpoint"
     """Why finished runs can leave the rule with nothing to pick."""
     tunes_on: TuningPart = "validation"
@@ -59,7 +68,14 @@ def rule(description: str, **traits: Any) -> Callable[[Score], Score]:
     return register
 
 
+def held_out(run: Run, checkpoints: Sequence[Checkpoint], envs: Sequence[int], metric: str) -> list[Candidate]:
+    """A run's checkpoints, scored on the held-out splits of some domains."""
+    predictions = None if metric == "accuracy" else read_predictions(run.folder)
+    return [Candidate(run, *scored) for scored in held_out_scores(metric, checkpoints, envs, predictions)]
+
+
 def candidates(name: str, runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
+    """Raises `Unavailable` if any run lacks predictions that the metric needs: the rest would be a smaller search."""
     if not RULES[name].reads_auxiliary_runs:
         runs = [run for run in runs if not run.slot.auxiliary]
     return RULES[name].score(runs, target, settings)

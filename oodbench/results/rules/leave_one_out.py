@@ -1,10 +1,13 @@
 """DomainBed's leave-one-domain-out cross-validation."""
 
+import math
 from collections.abc import Sequence
 
+from oodbench.results.metrics import METRICS
 from oodbench.results.recipes import RuleSettings
 from oodbench.results.records import Run
 from oodbench.results.rules.base import Candidate, rule
+from oodbench.results.scores import run_value
 
 
 @rule(
@@ -17,18 +20,20 @@ from oodbench.results.rules.base import Candidate, rule
     order=2,
 )
 def leave_one_out(runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
-    """The score is the accuracy on each training domain of the runs that also held that domain out."""
-    held_out_accuracy = {}
+    """The score is the mean, over training domains, of the metric of the runs that also held that domain out."""
+    sign, unseen = METRICS[settings.metric].sign, {}
     for run in (run for run in runs if run.slot.auxiliary):
         (other,) = set(run.slot.test_envs) - {target}
         for checkpoint in run.checkpoints:
-            held_out_accuracy[draw_of(run), checkpoint.step, other] = checkpoint.accuracy(other, "in")
+            unseen[draw_of(run), checkpoint.step, other] = sign * run_value(
+                settings.metric, run, checkpoint, [other], "in"
+            )
     scored = []
     for run in (run for run in runs if not run.slot.auxiliary):
         for checkpoint in run.checkpoints:
             keys = [(draw_of(run), checkpoint.step, env) for env in run.slot.train_envs]
-            if all(key in held_out_accuracy for key in keys):
-                scored.append(Candidate(run, checkpoint, sum([held_out_accuracy[key] for key in keys]) / len(keys)))
+            if all(key in unseen for key in keys) and (own := [unseen[k] for k in keys if not math.isnan(unseen[k])]):
+                scored.append(Candidate(run, checkpoint, sum(own) / len(own)))
     return scored
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from oodbench.results.recipes import RuleSettings
 from oodbench.results.records import Run
-from oodbench.results.rules.base import Candidate, rule
+from oodbench.results.rules.base import Candidate, held_out, rule
 
 
 @rule(
     "the oracle, which reads the test domain's held-out split at the last checkpoint",
-    no_candidate="no run reached its last step",
+    no_candidate="no run reached its last step with a score on the test domain's held-out split",
     tunes_on="test_out",
     picks_any_step=False,
     needs_target=True,
@@ -19,5 +19,5 @@ from oodbench.results.rules.base import Candidate, rule
 def oracle(runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
     if target is None:
         return []
-    last = ((run, run.checkpoints[-1]) for run in runs if not run.diverged)
-    return [Candidate(run, checkpoint, checkpoint.accuracy(target, "out")) for run, checkpoint in last]
+    whole = (run for run in runs if not run.diverged)
+    return [candidate for run in whole for candidate in held_out(run, run.checkpoints[-1:], [target], settings.metric)]

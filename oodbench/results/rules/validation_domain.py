@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from oodbench.results.recipes import RuleSettings
 from oodbench.results.records import Run
-from oodbench.results.rules.base import Candidate, rule
-from oodbench.results.scores import validation_accuracy
+from oodbench.results.rules.base import Candidate, held_out, rule
 
 
 @rule(
-    "accuracy on a labelled validation domain that is not trained on",
+    "{metric} on a labelled validation domain that is not trained on",
     no_candidate="the sweep has no validation domain",
     tunes_on="validation_domain",
     picks_any_step=False,
@@ -18,8 +17,8 @@ from oodbench.results.scores import validation_accuracy
 )
 def validation_domain(runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
     return [
-        Candidate(run, checkpoint, validation_accuracy(checkpoint, run.protocol.validating_envs))
+        candidate
         for run in runs
         if run.protocol.validating_envs
-        for checkpoint in run.checkpoints
+        for candidate in held_out(run, run.checkpoints, run.protocol.validating_envs, settings.metric)
     ]

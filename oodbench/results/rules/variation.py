@@ -11,11 +11,11 @@ from oodbench.results.rules.validation import validation
 from oodbench.results.scores import model_variation
 
 NEAR_BEST = 0.1
-"""Models within this accuracy of the best one set r0."""
+"""Models whose score is within this of the best one set r0."""
 
 
 @rule(
-    "training-domain validation accuracy minus r0 times the features' variation",
+    "training-domain validation {metric} minus r0 times the features' variation",
     no_candidate=(
         "no model has an informative feature, or variation was not recorded (it is undefined with one training domain)"
     ),
@@ -37,9 +37,9 @@ def variation(runs: Sequence[Run], target: int | None, settings: RuleSettings) -
     return [candidate._replace(score=candidate.score - r0 * value) for candidate, value in measured]
 
 
-def estimate_r0(accuracies: Sequence[float], variations: Sequence[float]) -> float:
-    accuracy, variation = np.array(accuracies), np.array(variations)
-    near_best = accuracy >= accuracy.max(initial=-np.inf) - NEAR_BEST
+def estimate_r0(scores: Sequence[float], variations: Sequence[float]) -> float:
+    score, variation = np.array(scores), np.array(variations)
+    near_best = score >= score.max(initial=-np.inf) - NEAR_BEST
     if len(set(variation[near_best])) < 2:
         return 0.0
-    return float(accuracy[near_best].std() / variation[near_best].std())
+    return float(score[near_best].std() / variation[near_best].std())

@@ -1,0 +1,9 @@
+"""The lowest recall of the classes that have an image."""
+
+from oodbench.results.metrics.base import accuracy_by, metric
+from oodbench.results.predictions import Predictions
+
+
+@metric("worst-class accuracy")
+def worst_class(predictions: Predictions) -> float:
+    return float(accuracy_by(predictions.labels, predictions).min())
