@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev,stable-diffusion]"
+	$(BIN)/pip install --quiet --editable ".[dev,clip,export,lora,stable-diffusion,tensorboard,wandb]"
 	touch $@
 
 demo: install

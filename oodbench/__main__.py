@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-COMMANDS = ("sweep", "collect_results", "predict", "train", "download")
+COMMANDS = ("sweep", "collect_results", "list_top_hparams", "predict", "export", "train", "download")
 
 if __name__ == "__main__":
     print("Each command takes --help.\n")

@@ -104,7 +104,7 @@ def test_every_algorithm_hyperparameter_dataset_and_key_is_listed():
         (row,) = (line for line in page("algorithms.md").splitlines() if re.match(rf"\|[^|]*\b{name}\b", line))
         assert all(f"`{key}`" in row or (name == "IB_IRM" and "irm" in key) for key in ALGORITHMS[name].space), name
     built_in = [name for name in DATASETS if not name.startswith("CdSprites")]
-    assert [name for name in built_in if f"`{name}`" not in page("datasets.md")] == []
+    assert [name for name in built_in if f"`{name}`" not in page("built-in-datasets.md")] == []
     assert [key for key in Sweep.model_fields if not re.search(rf"[`\[]{key}\b", page("sweeps.md"))] == []
 
 

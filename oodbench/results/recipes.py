@@ -124,6 +124,8 @@ class PosthocRow(Label):
     recipe: str
     """A digest of the method's code, settings and given weights."""
     rules: list[str]
+    only: list[str] = Field(default_factory=list)
+    """The labels of the rows that it applies to, if not all."""
 
     @cached_property
     def key(self) -> str:

@@ -62,6 +62,7 @@ def test_a_rule_s_scores_and_choices_depend_only_on_what_it_may_read(tmp_path):
         if replaced:
             shutil.rmtree(root / replaced)
             write_images(root, [replaced], ["dog", "cat"], count=22, seed=9)
+            write_images(root, [replaced], ["dog"], count=35, seed=10)
         roles = {"split": "fixed", "test_envs": ["test"], "validation_envs": ["valid"]}
         dsi = {"near": EXACT["exact"] | {"sampler": {"steps": 1}, "choose": {"threshold": [0.0, 1.0]}}}
         out = tmp_path / name / "out"

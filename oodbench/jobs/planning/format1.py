@@ -94,6 +94,10 @@ class Format1:
         key = layout.job_key("diffusion", old_id)
         return old_id if (self._root / key).exists() and self._adopt(key, [weights]) else new_id
 
+    @property
+    def has_dsi(self) -> bool:
+        return bool(self._dsi_results)
+
     def adopt_dsi(self, row: PosthocRow, variant: Variant) -> list[Applied]:
         """The finished DSI results that format 1 made with these settings, for any algorithm, target and trial."""
         found = []

@@ -17,8 +17,8 @@ from oodbench.training.spec import algorithm_class
 class RowPlan:
     def __init__(self, plan: DatasetPlan, label: str, settings: RowSettings, position: int = 0) -> None:
         self.plan, self.label, self.position = plan, label, position
-        self.algorithm, self.steps = settings.algorithm, settings.steps
-        self.kind = algorithm_class(self.algorithm)
+        self.algorithm, self.kind = settings.algorithm, algorithm_class(settings.algorithm)
+        self.steps = settings.steps if getattr(self.kind, "trains", True) else 1
         self.code = code_version(self.kind)
         self.search = HparamSearch(plan.sweep, self.algorithm, plan.dataset, settings)
         shared = HparamSearch(plan.sweep, self.algorithm, plan.dataset)
