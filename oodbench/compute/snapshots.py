@@ -46,13 +46,19 @@ class Snapshots:
         log.info("Resuming at step %d", state["step"])
         return state
 
+    def discard(self) -> None:
+        self._path.unlink(missing_ok=True)
+
     def offer(self, state: Callable[[], dict[str, Any]]) -> bool:
         """Call between steps. Saves if it is time to, and stops the job if that was requested."""
         stopping = interruption.requested()
         if not stopping and time.monotonic() - self._last < self._every_seconds:
             return False
-        save_tree(self._path, state())
+        self.save(state())
         if stopping:
             raise interruption.Interrupted
-        self._last = time.monotonic()
         return True
+
+    def save(self, state: dict[str, Any]) -> None:
+        save_tree(self._path, state)
+        self._last = time.monotonic()

@@ -1,7 +1,8 @@
 """DomainBed's augmentation, with each image's own random settings, applied to a whole batch on its device.
 
 It equals torchvision's RandomResizedCrop(scale=(0.7, 1)), RandomHorizontalFlip,
-ColorJitter(0.3, 0.3, 0.3, 0.3) and RandomGrayscale in distribution.
+ColorJitter(0.3, 0.3, 0.3, 0.3) and RandomGrayscale in distribution. One of torchvision's policies may take
+the place of the last two.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oodbench.core.hashing import seed_hash
+from oodbench.datasets.base import Domain
+
 CROP_AREA = (0.7, 1.0)
 CROP_RATIO = (3 / 4, 4 / 3)
 JITTER = 0.3
 GREY_PROBABILITY = 0.1
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+POLICIES = {
+    "randaugment": "RandAugment",
+    "trivialaugment": "TrivialAugmentWide",
+    "augmix": "AugMix",
+    "autoaugment": "AutoAugment",
+}
 _CROP_ATTEMPTS = 10
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -46,6 +56,12 @@ def draw(sizes: np.ndarray, random: np.random.Generator) -> Augmentation:
     )
 
 
+def of_view(domain: Domain, indices: np.ndarray, view: int) -> Augmentation:
+    """Settings that depend on the image and the view's number alone, so that every run agrees on them."""
+    seed = seed_hash(domain.fingerprint, view)
+    return joined([draw(domain.sizes[[index]], np.random.default_rng([seed, index])) for index in indices])
+
+
 def joined(parts: Sequence[Augmentation]) -> Augmentation:
     return Augmentation(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -64,8 +80,10 @@ def _draw_boxes(sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:
     return np.hstack([corner / sizes, extent / sizes])
 
 
-def apply(images: Tensor, settings: Augmentation, side: int) -> Tensor:
+def apply(images: Tensor, settings: Augmentation, side: int, policy: str = "domainbed") -> Tensor:
     """Uint8 [n, height, width, channels] to floats in [0, 1], [n, channels, side, side]."""
+    if policy != "domainbed":
+        return _follow_policy(_crop(images, settings, side), settings, policy)
     # On a CPU, a few images at a time stay in its cache through all the passes.
     chunk = len(images) if images.is_cuda else max(1, 200_000 // side**2)
     parts = []
@@ -75,6 +93,20 @@ def apply(images: Tensor, settings: Augmentation, side: int) -> Tensor:
         cropped = _crop(images[rows], part, side)
         parts.append(_jitter(cropped, part) if cropped.shape[1] == 3 else cropped)
     return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _follow_policy(images: Tensor, settings: Augmentation, policy: str) -> Tensor:
+    from torchvision.transforms import v2
+
+    transform = getattr(v2, POLICIES[policy])(interpolation=v2.InterpolationMode.BILINEAR)
+    pixels = images.mul_(255).round_().byte()
+    # A policy draws from torch's generator. The bits of an image's unused colour settings seed it.
+    with torch.random.fork_rng(devices=[]):
+        for image, seed in zip(pixels, settings.amounts[:, 0].view(np.int64).tolist(), strict=True):
+            torch.default_generator.manual_seed(seed)
+            planes = image if len(image) == 3 else image[:, None]  # Torchvision takes three channels or one.
+            planes.copy_(transform(planes))
+    return pixels.float().div_(255)
 
 
 def _on_device_of(values: np.ndarray, like: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 This reads the test domain's held-out split, so it is stored where no selection rule looks.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,7 +13,8 @@ from oodbench.core import layout
 from oodbench.datasets.trial import TrialData
 from oodbench.results.parts import scored_split
 from oodbench.results.records import Run
-from oodbench.training.evaluation import measure_domains, pooled, score
+from oodbench.training.evaluation import Scored, largest_domains, measure_domains, pooled, score
+from oodbench.training.features import feature_cache
 from oodbench.training.models import Classifier
 from oodbench.training.runner import Runner
 from oodbench.variation import sup_variation
@@ -20,11 +22,17 @@ from oodbench.variation import sup_variation
 
 def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
     """At the run's last checkpoint, with the bandwidth of the training domains for both figures."""
-    runner = Runner(Classifier(layout.checkpoint(run.folder, run.checkpoints[-1].step)).algorithm)
+    classifier = Classifier(layout.checkpoint(run.folder, run.checkpoints[-1].step))
+    cache = feature_cache(classifier.blueprint, data)
+    runner = Runner(classifier.algorithm, on_embeddings=cache is not None)
     protocol, distance = run.protocol, run.protocol.variation_distance
-    envs = [*run.slot.train_envs, *run.slot.test_envs]
-    splits = [score(runner, data, env, scored_split(data, env, protocol).outside, with_features=True) for env in envs]
-    training = splits[: len(run.slot.train_envs)]
+
+    def scored(envs: Sequence[int], tested: bool) -> list[Scored]:
+        held_out = {env: scored_split(data, env, protocol, tested).outside for env in envs}
+        return [score(runner, data, env, held_out[env], True, cache) for env in largest_domains(held_out)]
+
+    training = scored(run.slot.train_envs, tested=False)
+    splits = training + scored(run.slot.test_envs, tested=True)
     available = measure_domains(training, distance)
     measures = {
         "variation_available": available.variation,

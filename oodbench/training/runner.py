@@ -15,11 +15,14 @@ from oodbench.compute.replay import Replays, Tensors
 from oodbench.core.errors import UserError
 
 _DRAW = "draw/"
+_BATCH_TENSORS = ("x", "y", "unlabeled", "domain_ids")
 
 
 class Runner:
-    def __init__(self, algorithm: Algorithm) -> None:
+    def __init__(self, algorithm: Algorithm, on_embeddings: bool = False) -> None:
         self.algorithm = algorithm
+        # A CPU replays nothing, but checks that a GPU could. That would take longer than a head's whole step.
+        self._is_direct = not algorithm.replayable or (on_embeddings and algorithm.task.device.type == "cpu")
         self._replays = Replays()
         # These two run at every step, outside the recording. Checking them costs time, so the defaults are spared.
         kind = type(algorithm)
@@ -27,14 +30,14 @@ class Runner:
 
     def step(self, batch: Batch) -> Tensors:
         algorithm = self.algorithm
-        if not algorithm.replayable:
+        if self._is_direct:
             return algorithm.update(batch)
         if algorithm.step in algorithm.switches:
             self._replays = Replays()
         with _state_kept_in_place(algorithm) if self._prepares_steps else nullcontext():
             draws = {_DRAW + name: tensor for name, tensor in algorithm.with_draws(batch).draws.items()}
             phase = algorithm.phase()
-        inputs = {"x": batch.x, "y": batch.y, **draws}
+        inputs = {name: tensor for name in _BATCH_TENSORS if (tensor := getattr(batch, name)) is not None} | draws
         logs = self._replays.run(("step", phase), self._train_step, inputs)
         algorithm.step += 1
         return logs
@@ -42,7 +45,7 @@ class Runner:
     @torch.no_grad()
     def infer(self, images: Tensor) -> Tensors:
         """`features` and `logits`. The modules must be in evaluation mode."""
-        if not self.algorithm.replayable:
+        if self._is_direct:
             return self._infer({"x": images})
         with self.algorithm.step_hidden():
             return self._replays.run(("infer", self.algorithm.phase()), self._infer, {"x": images})
@@ -54,7 +57,9 @@ class Runner:
     def _train_step(self, inputs: Tensors) -> Tensors:
         draws = {name.removeprefix(_DRAW): tensor for name, tensor in inputs.items() if name.startswith(_DRAW)}
         random: Any = _NoRandom()
-        batch = Batch(inputs["x"], inputs["y"], self.algorithm.task.n_domains, random, draws)
+        tensors = {name: inputs[name] for name in _BATCH_TENSORS if name in inputs}
+        n_domains = len(inputs["domain_ids"]) if "domain_ids" in inputs else self.algorithm.task.n_domains
+        batch = Batch(n_domains=n_domains, random=random, draws=draws, **tensors)
         with _state_kept_in_place(self.algorithm), _capturable(self.algorithm), self.algorithm.step_hidden():
             return detached(self.algorithm.train_step(batch))
 

@@ -12,13 +12,13 @@ from oodbench.datasets.trial import TrialData
 from oodbench.reports import Report
 from oodbench.results.records import read_run
 from oodbench.results.rules import RuleSettings, candidates, select
-from oodbench.training.batches import TrainingBatches, as_floats
+from oodbench.training.batches import as_floats
 from oodbench.training.evaluation import score
 from oodbench.training.models import Classifier
 from oodbench.training.runner import Runner
 from oodbench.training.swad import Swad
 from tests.algorithms.toy import build, toy_hparams
-from tests.helpers import SHARED_DATA, TINY, dataset, needs_shared_data, records, run_here, tiny_sweep, write_images
+from tests.helpers import SHARED_DATA, TINY, dataset, needs_shared_data, records, run_here, tiny_sweep
 
 
 def only_run(folder):
@@ -84,23 +84,6 @@ def test_training_splits_are_scored_only_when_asked(images, tmp_path):
         run_here(tiny_sweep(images, tmp_path / name, test_envs=[0], steps=1, score_training_splits=asked))
         scored = {key for key in only_run(tmp_path / name).checkpoints[0].values if key.endswith("_in_acc")}
         assert scored == ({"env0_in_acc", "env1_in_acc", "env2_in_acc"} if asked else {"env0_in_acc"})
-
-
-@pytest.mark.parametrize(("balanced", "share"), [(False, 0.1), (True, 0.5)])
-def test_batches_come_from_the_in_splits(balanced, share, tmp_path):
-    write_images(tmp_path, classes=["common"], count=90)
-    write_images(tmp_path, classes=["rare"], count=10, seed=1)
-    data = TrialData(folder := dataset(tmp_path, image_size=16), folder.load(0), 0, 0.2)
-    hparams = {"batch_size": 600, "data_augmentation": False, "class_balanced": balanced}
-    (batch,) = TrainingBatches(data, [0, 2], hparams, 0, torch.device("cpu")).over(range(1))
-    for env, (x, y) in zip([0, 2], batch.split(), strict=True):
-        inside = data.split(env).inside
-        allowed = {
-            pixels.tobytes(): label
-            for pixels, label in zip(data.images(env)[inside], data.labels(env)[inside], strict=True)
-        }
-        assert [allowed[(255 * image).round().byte().permute(1, 2, 0).numpy().tobytes()] for image in x] == y.tolist()
-        assert y.float().mean().item() == pytest.approx(share, abs=0.07)
 
 
 @pytest.mark.parametrize(

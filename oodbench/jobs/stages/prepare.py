@@ -12,6 +12,7 @@ from oodbench.datasets.trial import TrialData
 from oodbench.jobs.graph import Job
 from oodbench.jobs.planning.trial_plan import TrialPlan
 from oodbench.jobs.stages.base import Stage, Work, pixel_bytes
+from oodbench.training.spec import reads_features
 
 _WITH_AUGMENTED_COPY = 2.3
 log = logging.getLogger(__name__)
@@ -31,7 +32,8 @@ class Prepare(Stage[PrepareSpec]):
         dataset = trial.plan.dataset
         trial_seed = trial.trial_seed * dataset.varies_by_trial
         data = trial.plan.data(trial_seed)
-        spec = PrepareSpec(augmented=any(h["data_augmentation"] for _, draws in trial.draws for _, h in draws))
+        on_pixels = (hparams for _, draws in trial.draws for _, hparams in draws if not reads_features(hparams))
+        spec = PrepareSpec(augmented=any(hparams["data_augmentation"] for hparams in on_pixels))
         job_id = self.job_id(dataset.name, data["fingerprint"], trial_seed, dataset.image_size, spec.model_dump())
         return self.make_job(job_id, dataset.name + f", trial {trial_seed}" * dataset.varies_by_trial, spec, data, [])
 

@@ -13,18 +13,30 @@ from oodbench.jobs.planning.holdouts import Holdout
 from oodbench.jobs.planning.row_plan import RowPlan
 from oodbench.jobs.planning.trial_plan import PlannedRun, TrialPlan
 from oodbench.jobs.stages.base import Stage, Work, refuse_changed
+from oodbench.jobs.stages.features import FEATURES
 from oodbench.jobs.stages.prepare import PREPARE
 from oodbench.networks import PARAMETER_COUNTS
 from oodbench.networks.weights import initial_weights
+from oodbench.results import predictions
+from oodbench.results.catalogue import write_catalogue
 from oodbench.results.imported import job_spec
 from oodbench.results.records import read_run
 from oodbench.results.rules import RULES
-from oodbench.training.spec import KEEP_LEVELS, SWAD_SUFFIX, TrainSpec, algorithm_class
+from oodbench.training.spec import (
+    KEEP_LEVELS,
+    SWAD_SUFFIX,
+    TrainSpec,
+    algorithm_class,
+    domains_per_step,
+    reads_features,
+)
+from oodbench.training.tracking import TrackedRun, check_installed
 
 _SELECTABLE_CHECKPOINTS = 4
 """Typical: the last one, and three on the Pareto front."""
 _NOT_IN_THE_ID = {"protocol", "hparams", "keep", "keeps_picks", "delta", "metric"}
 """The first two enter it in a shorter form. The others decide what is kept and shown, not what is trained."""
+_TRACKED = {"algorithm", "hparams", "hparams_seed", "trial_seed", "seed", "train_envs", "test_envs", "auxiliary"}
 
 
 class Train(Stage[TrainSpec]):
@@ -33,11 +45,19 @@ class Train(Stage[TrainSpec]):
     records = (layout.RESULTS,)
 
     def plan(self, trial: TrialPlan) -> Iterator[Job]:
-        yield (prepare := PREPARE.job(trial))
+        prepare = PREPARE.job(trial)
+        if trial.plan.sweep.variants:  # Post-hoc methods read pixels, whatever the runs do.
+            yield prepare
         for row_plan, draws in trial.draws:
+            inputs = [
+                FEATURES.jobs(trial, row_plan.algorithm, hparams) if reads_features(hparams) else [prepare]
+                for _, hparams in draws
+            ]
+            yield from (job for jobs in inputs for job in jobs)
             for holdout in trial.plan.holdouts:
-                for draw, hparams in draws:
-                    trial.runs.append(run := self.planned_run(trial, row_plan, holdout, draw, hparams, [prepare.key]))
+                for (draw, hparams), jobs in zip(draws, inputs, strict=True):
+                    needs = [job.key for job in jobs]
+                    trial.runs.append(run := self.planned_run(trial, row_plan, holdout, draw, hparams, needs))
                     yield run.job
 
     def planned_run(
@@ -51,7 +71,11 @@ class Train(Stage[TrainSpec]):
         seed: int | None = None,
     ) -> PlannedRun:
         plan, sweep, algorithm = trial.plan, trial.plan.sweep, row_plan.algorithm
-        row_plan.kind.check(hparams, len(holdout.train_envs))
+        if (sampled := domains_per_step(hparams, len(holdout.train_envs))) < len(holdout.train_envs):
+            hparams = hparams | {"domains_per_step": sampled}  # An automatic choice, too, shows in the id.
+        adapts = sweep.task == "domain_adaptation" and row_plan.kind.uses_unlabeled
+        row_plan.kind.check(hparams, len(holdout.train_envs) + len(holdout.test_envs) * adapts)
+        check_installed(sweep.tracking)
         if seed is None:
             # An algorithm and its SWAD version share a seed, so that they are compared on the same batches.
             key = (plan.dataset.name, algorithm.removesuffix(SWAD_SUFFIX), holdout.test_envs, draw, trial.trial_seed)
@@ -81,27 +105,40 @@ class Train(Stage[TrainSpec]):
             job_id = trial.holdings.format_1.run_id(job_id, row_plan, spec)
         row, labels = row_plan.row(hparams, holdout.n_training)
         label = f"{row_plan.label} on {plan.describe(holdout)}, draw {draw}, trial {trial.trial_seed}"
-        request = spec.keep + f" {spec.metric}" * keeps_picks
+        request = spec.keep + f" {spec.metric}" * (keeps_picks or spec.metric != "accuracy") + " picks" * keeps_picks
         job = self.make_job(job_id, label, spec, trial.data, needs, rows=labels, request=request)
         return PlannedRun(row_plan, row, holdout, hparams, job)
 
     def run(self, spec: TrainSpec, work: Work) -> None:
+        self.advance(spec, work, until=None)
+
+    def advance(self, spec: TrainSpec, work: Work, until: int | None) -> None:
+        """Train to the end of step `until`, and leave the records so far and a snapshot to go on from."""
         from oodbench.training.loop import train
 
         data, backbone = work.data, spec.hparams["backbone"]
         refuse_changed(f"the code of {spec.algorithm}", code_version(algorithm_class(spec.algorithm)), spec.code)
         weights = initial_weights(backbone, spec.hparams["pretrained"], Path(data.dataset.ref.cache_dir))
         refuse_changed(f"the weights of {backbone}", weights, spec.weights)
-        train(spec, data, work.folder, work.job.id, work.snapshots())
+        write_catalogue(work.root, data.contents)
+        config = spec.model_dump(include=_TRACKED) | {"dataset": spec.protocol.dataset}
+        run = TrackedRun(work.job.id, work.job.label, work.root.name, work.folder, config)
+        train(spec, data, run, work.snapshots(), work.runtime.tracking, until)
 
     def serves(self, spec: TrainSpec, folder: Path) -> bool:
-        """It is trained again only for a checkpoint that is wanted now and was not before."""
+        """It is trained again only for predictions or a checkpoint that are needed now and were not before."""
+        if (folder / layout.DIVERGED).exists():
+            return True
+        if spec.metric != "accuracy" and not (folder / predictions.FILE_NAME).exists():
+            return False
         earlier = job_spec(folder)
         wants_more = KEEP_LEVELS.index(spec.keep) > KEEP_LEVELS.index(earlier.get("keep", "all"))
         wants_others = spec.keeps_picks and spec.metric != earlier.get("metric", "accuracy")
-        if not (wants_more or wants_others) or (folder / layout.DIVERGED).exists():
+        if not (wants_more or wants_others):
             return True
-        return all(layout.checkpoint(folder, step).exists() for step in spec.kept_steps(read_run(folder).checkpoints))
+        stored = None if spec.metric == "accuracy" else predictions.read_predictions(folder)
+        steps = spec.kept_steps(read_run(folder).checkpoints, stored)
+        return all(layout.checkpoint(folder, step).exists() for step in steps)
 
     def disk_bytes(self, specs: Sequence[TrainSpec], dataset: Dataset) -> int:
         return sum(map(_checkpoint_bytes, specs))
