@@ -111,7 +111,7 @@ def _follow_policy(images: Tensor, settings: Augmentation, policy: str) -> Tenso
 
 def _on_device_of(values: np.ndarray, like: Tensor) -> Tensor:
     tensor = torch.from_numpy(values.astype(np.float32) if values.dtype.kind in "fb" else values)
-    return tensor.to(like.device, non_blocking=True)
+    return tensor.to(like.device, non_blocking=like.is_cuda)
 
 
 def _crop(images: Tensor, settings: Augmentation, side: int) -> Tensor:

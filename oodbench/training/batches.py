@@ -34,6 +34,11 @@ def staged(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
     return tensor
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only CUDA can safely copy without waiting."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def as_floats(pixels: Tensor, device: torch.device) -> Tensor:
     """Uint8 [n, height, width, channels] to floats in [0, 1], [n, channels, height, width]."""
-    return pixels.to(device, non_blocking=True).permute(0, 3, 1, 2).float().div_(255)
+    return moved(pixels, device).permute(0, 3, 1, 2).float().div_(255)

@@ -11,7 +11,7 @@ from oodbench.core.errors import UserError
 from oodbench.datasets.trial import TrialData
 from oodbench.results.parts import scored_split
 from oodbench.results.predictions import NO_CLASS, Predictions, split_name
-from oodbench.results.scores import mean_variation
+from oodbench.results.variations import variation_figures
 from oodbench.training.batches import as_floats, prefetched, staged
 from oodbench.training.features import FeatureCache
 from oodbench.training.runner import Runner
@@ -42,7 +42,7 @@ class Evaluation(NamedTuple):
     predictions: dict[str, Predictions]
     """By split. Training domains' in-splits have none."""
     per_feature: Tensor | None
-    """[2, features]: variation and informativeness, where they are defined."""
+    """The measures of variation and informativeness, where they are defined."""
 
 
 def score(
@@ -70,7 +70,7 @@ def score(
     predicted = np.where(np.isfinite(logits).all(axis=1), logits.argmax(axis=1), NO_CLASS)
     groups = None if domain.groups is None else domain.groups[indices]
     predictions = Predictions.of(logits, domain.labels[indices], indices, groups, predicted)
-    loss = torch.stack(losses).double().cumsum(dim=0)[-1].item() / len(indices)
+    loss = sum(torch.stack(losses).tolist()) / len(indices)
     kept = torch.cat(features) if with_features else labels.new_empty(0)
     return Scored(int(predictions.hits.sum()) / len(indices), loss, kept, labels, predictions)
 
@@ -145,10 +145,7 @@ class Evaluator:
         }
         per_feature = self._per_feature([scored[key] for key in self._for_variation])
         if per_feature is not None:
-            (variation, informativeness), delta = per_feature.numpy(), self._spec.delta
-            figures["variation"] = mean_variation(variation, informativeness, delta)
-            figures["variation_delta"] = delta
-            figures["informative_features"] = int((informativeness >= delta).sum())
+            figures |= variation_figures(per_feature.numpy(), self._spec.delta)
         return Evaluation(figures, predictions, per_feature)
 
     def _validate(self, with_features: bool) -> dict[tuple[int, str], Scored]:
@@ -166,4 +163,4 @@ class Evaluator:
             measures = measure_domains(splits, self._spec.protocol.variation_distance) if splits else None
         except Undefined:
             return None
-        return torch.stack([measures.variation, measures.informativeness]).cpu() if measures else None
+        return measures.stacked() if measures else None

@@ -125,7 +125,7 @@ def _header(run_id: str, spec: TrainSpec, blueprint: Blueprint, algorithm: Algor
         "environment": {
             "initial_weights": algorithm.featurizer.weights_identity(),
             "precision": hardware.precision,
-            "device": torch.cuda.get_device_name() if hardware.device.type == "cuda" else "cpu",
+            "device": torch.cuda.get_device_name() if hardware.device.type == "cuda" else hardware.device.type,
             "compiled": algorithm.featurizer.compiled,
             "threads": torch.get_num_threads(),
             "versions": _versions(),

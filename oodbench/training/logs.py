@@ -11,7 +11,7 @@ from oodbench.training.evaluation import Diverged
 
 _MAX_ELEMENTS = 1000
 _RECORD_KEYS = re.compile(
-    r"step|epoch|step_time|env\d+_(in|out)_acc|variation|variation_delta|informative_features|swad_(first|last)_step"
+    r"step|epoch|step_time|env\d+_(in|out)_acc|variation|variation_delta|variation_corrected|informative_features|swad_(first|last)_step"
     r"|format_version|run_id|args|hparams|protocol|environment|row"
 )
 
@@ -41,7 +41,7 @@ class Means:
 
     def _add(self, name: str, value: Tensor) -> None:
         if value.dtype != torch.float32:  # A sum in bf16 soon stops growing, and one in a small integer overflows.
-            value = value.double()
+            value = value.float() if value.is_mps else value.double()
         total, count = self.sums.get(name) or (torch.zeros_like(value), 0)
         if value.shape != total.shape and not value.numel() == total.numel() == 1:
             raise UserError(f"the logged {name} changed shape from {list(total.shape)} to {list(value.shape)}")

@@ -182,7 +182,7 @@ class _Trainer:
         }
 
     def resume(self, state: dict[str, Any]) -> bool:
-        if not self.history.resume(state):
+        if not self.history.resume(state["history"]):
             return False
         self.algorithm.load_state_dict(state["algorithm"])
         self.means.sums = state["means"]

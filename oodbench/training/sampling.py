@@ -16,7 +16,7 @@ from oodbench.datasets.cache import Images, augmentation_side
 from oodbench.datasets.trial import TrialData
 from oodbench.networks import has_frozen_backbone
 from oodbench.results.parts import unlabeled_images
-from oodbench.training.batches import OPEN_FILES, as_floats, prefetched, staged
+from oodbench.training.batches import OPEN_FILES, as_floats, moved, prefetched, staged
 from oodbench.training.features import FeatureCache
 from oodbench.training.spec import PLAIN_VIEW, TrainSpec, domains_per_step
 
@@ -65,17 +65,17 @@ class TrainingBatches:
             is_sample = len(loaded.domain_ids) < len(self._pools)
             yield Batch(
                 self._on_device(loaded.labeled),
-                loaded.labels.to(self._device, non_blocking=True),
+                moved(loaded.labels, self._device),
                 len(loaded.domain_ids),
                 loaded.random,
                 unlabeled=self._on_device(loaded.unlabeled) if loaded.unlabeled else None,
-                domain_ids=torch.tensor(loaded.domain_ids).to(self._device, non_blocking=True) if is_sample else None,
+                domain_ids=moved(torch.tensor(loaded.domain_ids), self._device) if is_sample else None,
             )
 
     def _on_device(self, parts: list[_Part]) -> Tensor:
         inputs, side = [], self._data.dataset.image_size
         for on_host, settings in parts:
-            x = on_host.to(self._device, non_blocking=True)
+            x = moved(on_host, self._device)
             if settings:
                 inputs.append(augmentation.apply(x, settings, side, self._spec.hparams["augmentation"]))
             else:
