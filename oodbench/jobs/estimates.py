@@ -23,7 +23,7 @@ def dry_run(sweep: Sweep) -> str:
     lines = [f"{'stage':<10} {'jobs':>8}  disk, roughly"]
     lines += [f"{stage:<10} {count:>8,}  {disk[stage] / 1e9:,.2f} GB" for stage, count in counts.items()]
     lines.append(f"{'total':<10} {len(jobs):>8,}  {disk.total() / 1e9:,.2f} GB")
-    lines.append(f"The prepare stage fills the image cache; the rest goes to {sweep.folder}.")
+    lines.append(f"The prepare and features stages fill the cache folder; the rest goes to {sweep.folder}.")
     if unsized := [dataset.name for dataset in datasets.values() if not all(dataset.expected_sizes or [0])]:
         lines.append(f"The sizes do not count the images of {', '.join(unsized)}, which a dry run does not read.")
     return "\n".join(lines)

@@ -14,7 +14,9 @@ from oodbench.jobs.planning.trial_plan import TrialPlan
 from oodbench.jobs.stages import STAGES
 from oodbench.jobs.sweep_file import Sweep, spotting_misplaced_keys
 from oodbench.posthoc import METHODS
-from oodbench.results.launches import recalling_plugins
+from oodbench.results.imported import Imported
+from oodbench.results.launches import Launches, recalling_plugins
+from oodbench.results.metrics import check_metric
 
 MAX_JOBS = 200_000
 
@@ -36,6 +38,7 @@ def _plan(sweep: Sweep, read_data: bool) -> Plan:
     by_stage: dict[str, dict[str, Job]] = {name: {} for name in STAGES}
     for plan, own in rows.items():
         for trial_seed in range(sweep.n_trials):
+            check_metric(plan.rule_settings.metric, plan.contents(trial_seed) if read_data else None)
             trial = TrialPlan(plan, own, trial_seed, holdings)
             for job in (job for stage in STAGES.values() for job in stage.plan(trial)):
                 # Rows with equal settings share the job.
@@ -60,6 +63,8 @@ def _check_names(sweep: Sweep, datasets: list[DatasetPlan]) -> None:
         raise UserError("two of the datasets have the same name; rename one")
     if strangers := sweep.per_dataset.keys() - (known := {*DATASETS, *(plan.dataset.name for plan in datasets)}):
         raise unknown("dataset", min(strangers), known)
+    if sweep.baseline and sweep.baseline not in (labels := _labels(sweep)):
+        raise unknown("baseline row", sweep.baseline, labels)
     if strangers := sweep.slurm.stages.keys() - STAGES.keys():
         raise unknown("stage under [slurm]", min(strangers), STAGES)
     if strangers := {method for method, _ in sweep.variants.values()} - set(METHODS):
@@ -73,3 +78,9 @@ def _size(plan: DatasetPlan, rows: list[RowPlan]) -> int:
     cells = len(rows) * sum(len(holdout.test_envs) or 1 for holdout in plan.holdouts if not holdout.auxiliary)
     per_rule = bool(sweep.variants) + len(sweep.variants) + sum(variant.shards for variant in sweep.dsi.values())
     return sweep.n_trials * (runs + cells * len(sweep.rules) * per_rule)
+
+
+def _labels(sweep: Sweep) -> set[str]:
+    """A baseline may be a row that an earlier launch made."""
+    earlier = [*Launches.load(sweep.folder).rows.values(), *Imported(sweep.folder).rows.values()]
+    return {*sweep.plain_algorithms, *sweep.rows, *(row.label for row in earlier)}

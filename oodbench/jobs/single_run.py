@@ -17,6 +17,7 @@ from oodbench.jobs.stages.base import Work
 from oodbench.jobs.stages.prepare import fill_cache
 from oodbench.jobs.stages.train import TRAIN
 from oodbench.jobs.sweep_file import Sweep
+from oodbench.training.spec import reads_features
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ def train_one(sweep: Sweep, hparams_seed: int, trial_seed: int, seed: int) -> st
         work = Work(job, folder, folder, runtime)
         # Listing a large dataset a second time would take seconds.
         work.data = TrialData(plan.dataset, plan.contents(trial_seed), trial_seed, sweep.holdout_fraction)
-        fill_cache(work.data, hparams["data_augmentation"])
+        if not reads_features(hparams):
+            fill_cache(work.data, hparams["data_augmentation"])
         execute(work)
     return store.finished_state(folder)

@@ -27,7 +27,7 @@ Precision = Literal["auto", "bf16", "fp32"]
 Distance = Literal["total_variation", "symmetric_kl", "l2"]
 VariationSamples = Literal["validation", "training"]
 Task = Literal["domain_generalization", "domain_adaptation"]
-_DESCRIPTIVE: dict[str, Any] = dict.fromkeys(["differences", "cautions", "validation_domain"], True)
+_DESCRIPTIVE: dict[str, Any] = dict.fromkeys(["differences", "cautions", "validation_domain", "stated_split"], True)
 """These follow from the data, so they are no part of a key."""
 DEFAULT_DELTA = 0.3
 MIN_BF16_IMAGE_SIZE = 17
@@ -56,6 +56,8 @@ class Protocol(Settings):
     """Domains that the sweep sets aside, whole, for validation."""
     validation_domain: str | None = None
     """The dataset's own, of which the held-out split validates."""
+    stated_split: bool = False
+    """The data comes with its own split."""
     task: Task = "domain_generalization"
     uda_holdout_fraction: float = 0.0
     """The share of a test domain's in-split that is set aside, unlabelled."""

@@ -101,6 +101,8 @@ class Row(Label):
     """The rules that its launch named."""
     baseline: str | None = None
     """The label of the row that its launch compares the others with."""
+    split: str | None = None
+    """How its launch chose the training and test domains."""
     position: int = 0
     """Its place under `[rows]`, counted from 1."""
 

@@ -27,8 +27,10 @@ def rows(text, without=()):
 
 
 def assert_the_cells_are_as_stored():
-    stored = rows(Path("cells.csv").read_text(), without=["protocol"])
-    assert [{key: row[key] for key in stored[0]} for row in rows(Report("out").render("csv"))] == stored
+    stored, found = rows(Path("cells.csv").read_text(), without=["protocol"]), rows(Report("out").render("csv"))
+    for then, now in zip(stored, found, strict=True):
+        assert now["notes"].startswith(then.pop("notes"))
+        assert {key: now[key] for key in then} == then
 
 
 def work():

@@ -92,7 +92,7 @@ def test_a_launch_says_what_leaves_the_tables_and_they_say_how_their_rows_differ
     relaunch(0.2)
     relaunch(0.2)
     assert caplog.text.count("the tables lose 2 finished runs of ERM. Nothing is deleted") == 1
-    assert differences() == ["The algorithms differ in lr: 0.2 for ERM; 0.1 for SD."]
+    assert differences() == ["The rows differ in lr: 0.2 for ERM; 0.1 for SD."]
 
 
 def test_a_changed_variant_s_old_results_are_announced_and_leave_the_caption(relaunch, images, tmp_path, caplog):

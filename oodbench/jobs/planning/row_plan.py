@@ -37,7 +37,8 @@ class RowPlan:
         """
         table = self.plan.protocol(network_of(hparams | self._table_values))
         if (table.key, n_training) not in self._rows:
-            sweep = self.plan.sweep
+            sweep, dataset = self.plan.sweep, self.plan.dataset
+            has_own_targets = dataset.test_domain or dataset.test_domains
             row = Row(
                 label=self.label,
                 n_training=n_training,
@@ -46,6 +47,7 @@ class RowPlan:
                 selection=sweep.selection and sweep.rules,
                 position=self.position,
                 baseline=sweep.baseline,
+                split="fixed" if has_own_targets and sweep.split == "leave_one_out" else sweep.split,
             )
             self._rows[table.key, n_training] = row, as_labels(row)
         return self._rows[table.key, n_training]

@@ -20,9 +20,12 @@ class Expansion(Stage[ExpansionSpec]):
     records = (layout.EXPANSION,)
 
     def plan(self, trial: TrialPlan) -> Iterator[Job]:
-        for run in trial.runs if trial.plan.sweep.variation.expansion else ():
+        settings = trial.plan.sweep.variation
+        for run in trial.runs if settings.expansion else ():
             if not run.holdout.auxiliary:
-                yield self.make_job(self.job_id(run.job.id), run.job.label, ExpansionSpec(), trial.data, [run.job.key])
+                # Format 1 measured the held-out splits whatever `samples` said, and its ids did not name them.
+                job_id = self.job_id(run.job.id, *["training"] * (settings.samples == "training"))
+                yield self.make_job(job_id, run.job.label, ExpansionSpec(), trial.data, [run.job.key])
 
     def run(self, spec: ExpansionSpec, work: Work) -> None:
         from oodbench.training.expansion import measure_expansion
