@@ -51,7 +51,7 @@ def _read_matlab(path: Path) -> _Labelled:
 def _read_usps(path: Path) -> _Labelled:
     """LIBSVM's format: the digit plus one, then `position:value` for each pixel, in [-1, 1]."""
     rows = [line.split() for line in bz2.decompress(path.read_bytes()).decode().splitlines()]
-    values = np.array([[float(pixel.partition(":")[2]) for pixel in row[1:]] for row in rows])
+    values = np.array([[float(pixel.partition(":")[2]) for pixel in row[1:]] for row in rows], np.float32)
     images = ((values + 1) / 2 * 255).astype(np.uint8).reshape(len(rows), _USPS_SIDE, _USPS_SIDE)
     return _Labelled(images, np.array([int(row[0]) - 1 for row in rows]))
 

@@ -1,8 +1,10 @@
 """DomainBed's image-folder datasets, with their domains in its order."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
-from oodbench.datasets.base import DATASETS
+from oodbench.datasets.base import DATASETS, Contents
 from oodbench.datasets.reading.folders import Aliases, Counts, ImageFolder
 from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
 from oodbench.hparams import Hparam, Space, log2_uniform
@@ -78,6 +80,19 @@ class DomainNet(ImageFolder):
     class_spellings = ("The_Eiffel_Tower", "The_Great_Wall_of_China", "The_Mona_Lisa")
     checkpoint_freq = 1000
     hparams: ClassVar[Space] = {**PHOTO_HPARAMS, "batch_size": Hparam(32, log2_uniform(3, 5), minimum=1)}
+    duplicates: ClassVar[Sequence[int]] = (704, 1596, 3493, 0, 2380, 1258)
+
+    def load(self, trial_seed: int) -> Contents:
+        contents = super().load(trial_seed)
+        extra = [len(domain) - size for domain, size in zip(contents.domains, self.expected_sizes, strict=True)]
+        if extra == list(self.duplicates):
+            treatment = (
+                "are kept, so splits and scores differ from DomainBed's. docs/built-in-datasets.md has the remedy"
+            )
+        else:
+            treatment = "may or may not be in this copy" if any(extra) else "are not in this copy"
+        remark = f"going by the counts, the {sum(self.duplicates):,} duplicates that DomainBed deletes {treatment}"
+        return replace(contents, remarks=[*contents.remarks, remark])
 
 
 @DATASETS.register

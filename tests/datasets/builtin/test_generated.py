@@ -6,7 +6,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import rotate
 
 from oodbench.datasets.builtin.cdsprites import FACTORS, SPLIT_FILE, SPRITES_FILE, render
-from oodbench.datasets.builtin.mnist import _read_digits
+from oodbench.datasets.builtin.mnist import read_mnist
 from oodbench.jobs import read_sweep
 from oodbench.reports import Report
 from tests.helpers import SHARED_DATA, dataset, needs_shared_data, run_here
@@ -80,7 +80,7 @@ def test_colored_mnist_has_its_flip_rates():
 @needs_shared_data
 def test_rotated_mnist_turns_digits_as_torchvision_does():
     domain = dataset("RotatedMNIST", SHARED_DATA).load(0).domains[3]
-    images, digits = _read_digits(SHARED_DATA)
+    images, digits = read_mnist(SHARED_DATA)["t10k"]
     same_digit = images[digits == domain.labels[0]]
     turned = {
         np.asarray(rotate(Image.fromarray(image), 45, InterpolationMode.BILINEAR)).tobytes() for image in same_digit
