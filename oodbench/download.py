@@ -1,5 +1,6 @@
 """Download, unpack and check datasets."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,9 @@ from oodbench import cli
 from oodbench.compute.machine import default_cache_dir
 from oodbench.core.errors import UserError, unknown
 from oodbench.datasets.download.fetching import check, install
-from oodbench.datasets.download.sources import SOURCES
+from oodbench.datasets.download.sources import OPTIONAL_PARTS, SOURCES
+
+log = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,10 +30,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise unknown("downloadable dataset", strangers[0], SOURCES)
         for name in arguments.datasets:
             install(SOURCES[name], arguments.data_dir, arguments.archive, arguments.mirror)
+            for part in () if arguments.archive else OPTIONAL_PARTS.get(name, ()):
+                try:
+                    install(SOURCES[part], arguments.data_dir, mirror=arguments.mirror)
+                except UserError as error:
+                    log.warning("%s, as --dataset %s", error, part)
     as_published = True
     for name in arguments.datasets:
-        if name == "ImageNet":
-            print("ImageNet is checked as part of ImageNetR or ImageNetSketch.")
+        if name in SOURCES and SOURCES[name].dataset is None:
+            print(f"{name} is checked as part of the datasets that read it.")
             continue
         summary, differences = check(name, arguments.data_dir, arguments.cache_dir, decode=arguments.check)
         print(summary, *(f"  differs from the published dataset: {text}" for text in differences), sep="\n")

@@ -127,6 +127,8 @@ def _unpack(path: Path, folder: Path) -> None:
 
 def _check_layout(source: Source, staged: Path) -> None:
     """Catches the wrong archive. The renditions of ImageNet have checksums, and cannot be read without it."""
+    if source.marker and not any(staged.rglob(source.marker)):
+        raise UserError(f"the archive does not hold {source.folder}: it has no {source.marker}")
     dataset = source.dataset and open_dataset(DatasetRef(name=source.dataset, data_dir=str(staged), cache_dir=""))
     if isinstance(dataset, ImageFolder) and not dataset.test_domain:
         try:

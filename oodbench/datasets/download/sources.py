@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oodbench.core.errors import UserError
+from oodbench.datasets import DATASETS
 
 
 @dataclass(frozen=True)
 class Archive:
     name: str
     urls: Sequence[str]
+    """Tried in order: the publisher's own link first, where one is known, then other people's copies."""
     checksum: str | None = None
     """As `algorithm:digits`. Where none is known, the image counts are the check."""
 
@@ -23,13 +25,25 @@ class Source:
     folder: str
     archives: Sequence[Archive]
     dataset: str | None
-    """The registered dataset that reads the folder."""
+    """The registered dataset that reads the folder. None if the folder is only a part of one."""
     unpack: bool = True
     arrange: Callable[[Path], None] | None = None
+    marker: str | None = None
+    """A path that the right archive holds, at any depth."""
 
 
 def _drive(file_id: str) -> str:
     return f"https://drive.google.com/uc?id={file_id}"
+
+
+def _old_drive(file_id: str, resource_key: str) -> list[str]:
+    """Drive's older files may need their key, which gdown drops from the usual form of link."""
+    keyed = f"https://drive.usercontent.google.com/download?id={file_id}&resourcekey={resource_key}&confirm=t"
+    return [keyed, _drive(file_id)]
+
+
+def _codalab(bundle: str) -> str:
+    return f"https://worksheets.codalab.org/rest/bundles/{bundle}/contents/blob/"
 
 
 def _hub(dataset: str, path: str) -> str:
@@ -76,7 +90,11 @@ def _unpack_classes(folder: Path) -> None:
 
 
 _MNIST = _files(
-    ["https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"],
+    [
+        "http://yann.lecun.com/exdb/mnist/",
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",
+    ],
     "md5",
     {
         "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -111,10 +129,15 @@ _PACS = Archive(
     ],
 )
 _VLCS = Archive(
-    "VLCS.tar.gz", [_hub("PTeterwak/DomainBed_OOP", "all/VLCS.tar.gz"), _drive("1skwblH1_okBwxWxmRsp9_qi15hyPpxg8")]
+    "VLCS.tar.gz", [_drive("1skwblH1_okBwxWxmRsp9_qi15hyPpxg8"), _hub("PTeterwak/DomainBed_OOP", "all/VLCS.tar.gz")]
 )
 _OFFICE_HOME = Archive(
-    "office_home.zip", [_drive("1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC"), _drive("1gkbf_KaxoBws-GWT3XIPZ7BnkqbAxIFa")]
+    "office_home.zip",
+    [
+        *_old_drive("0B81rNlvomiwed0V1YUxQdC1uOTg", "0-2SNWq0CDAuWOBRRBL7ZZsw"),
+        _drive("1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC"),
+        _drive("1gkbf_KaxoBws-GWT3XIPZ7BnkqbAxIFa"),
+    ],
 )
 _IMAGENET = Archive("ILSVRC2012_img_train.tar", [], "md5:1d675b47d978889d74fa0da5fadfb00e")
 _IMAGENET_R = Archive(
@@ -127,6 +150,33 @@ _IMAGENET_SKETCH = Archive(
     [_drive("1Mj0i5HBthqH1p_yeXzsg22gZduvgoNeA"), _hub("songweig/imagenet_sketch", "data/ImageNet-Sketch.zip")],
     "sha256:4d3ce6b82a7c48aabf14aeac105eb533e75707f152cc858f55bfc022031a72ed",
 )
+_OFFICE_31 = Archive(
+    "domain_adaptation_images.tar.gz", _old_drive("0B4IapRTv9pJ1WGZVd1VDMmhwdlE", "0-gNMHVtZfRAyO_t2_WrOunA")
+)
+_OFFICE_CALTECH = Archive(
+    "office_caltech.zip", ["https://github.com/ChristophRaab/Office_Caltech_DA_Dataset/archive/HEAD.zip"]
+)
+_SPAWRIOUS = Archive("spawrious224.tar.gz", ["https://www.dropbox.com/s/e40j553480h3f3s/spawrious224.tar.gz?dl=1"])
+_CAMELYON = Archive("camelyon17_v1.0.tar.gz", [_codalab("0xe45e15f39fb54e9d9e919556af67aabe")])
+_FMOW = Archive("fmow_v1.1.tar.gz", [_codalab("0xaec91eb7c9d548ebb15e1b5e60f966ab")])
+_IWILDCAM = Archive("iwildcam_v2.0.tar.gz", [_codalab("0x6313da2b204647e79a14b468131fcd64")])
+_WATERBIRDS = Archive(
+    "waterbird_complete95_forest2water2.tar.gz",
+    [
+        "https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.gz",
+        _codalab("0x505056d5cdea4e4eaa0e242cbfe2daa4"),
+    ],
+)
+_MNIST_M = Archive("mnist_m.tar.gz", _old_drive("0B_tExHiYS-0veklUZHFYT19KYjg", "0-DE7ivVVSn8PwP9fdHvSUfA"))
+_SVHN = _files(
+    ["http://ufldl.stanford.edu/housenumbers/"], "md5", {"test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3"}
+)
+_USPS = _files(
+    ["https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/"],
+    "md5",
+    {"usps.t.bz2": "8ea070ee2aca1ac39742fdd1ef5ed118"},
+)
+_SYN = Archive("SynthDigits.zip", [_drive("0B9Z4d7lAwbnTSVR1dEFSRUFxOUU")])
 
 SOURCES: dict[str, Source] = {
     "PACS": Source("PACS", [_PACS], "PACS"),
@@ -141,5 +191,24 @@ SOURCES: dict[str, Source] = {
     "CdSprites-5": Source(
         "cdsprites", [Archive("cdsprites.zip", ["https://yugeten.github.io/files/cdsprites.zip"])], "CdSprites-5"
     ),
-    **{name: Source("MNIST", _MNIST, name, unpack=False) for name in ("ColoredMNIST", "RotatedMNIST")},
+    **{name: Source("MNIST", _MNIST, name, unpack=False) for name in ("ColoredMNIST", "RotatedMNIST", "Digits")},
+    "MNIST-M": Source("mnist_m", [_MNIST_M], None, marker="mnist_m_test_labels.txt"),
+    "SVHN": Source("svhn", _SVHN, None, unpack=False),
+    "USPS": Source("usps", _USPS, None, unpack=False),
+    "SYN": Source("syn", [_SYN], None, marker="synth_test_32x32.mat"),
+    "Office31": Source("office31", [_OFFICE_31], "Office31"),
+    "OfficeCaltech": Source("office_caltech", [_OFFICE_CALTECH], "OfficeCaltech"),
+    **{
+        name: Source("spawrious224", [_SPAWRIOUS], name, marker="0/beach")
+        for name in DATASETS
+        if name.startswith("Spawrious")
+    },
+    **{
+        name: Source("camelyon17_v1.0", [_CAMELYON], name, marker="patches") for name in ("Camelyon17", "WILDSCamelyon")
+    },
+    **{name: Source("fmow_v1.1", [_FMOW], name, marker="rgb_metadata.csv") for name in ("FMoW", "WILDSFMoW")},
+    "iWildCam": Source("iwildcam_v2.0", [_IWILDCAM], "iWildCam", marker="categories.csv"),
+    "Waterbirds": Source("waterbirds_v1.0", [_WATERBIRDS], "Waterbirds", marker="metadata.csv"),
 }
+OPTIONAL_PARTS = {"Digits": ("MNIST-M", "SVHN", "USPS", "SYN")}
+"""Fetched along with a dataset, which also runs without them."""

@@ -10,14 +10,19 @@ from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.io import savemat
 
 from oodbench import download
 from oodbench.core.errors import UserError
-from oodbench.datasets.builtin.published import PACS
+from oodbench.datasets.builtin.published import PACS, DomainNet
 from oodbench.datasets.download.fetching import install
 from oodbench.datasets.download.sources import SOURCES, Archive
-from tests.helpers import dataset, write_images
+from tests.datasets.builtin.stand_ins import write_wilds
+from tests.helpers import SHARED_DATA, dataset, needs_shared_data, write_images
+
+LINKS = {archive.name: archive.urls for source in SOURCES.values() for archive in source.archives}
 
 
 class Server(HTTPServer):
@@ -169,3 +174,45 @@ def test_imagenet_s_archive_of_archives(tmp_path):
         install(SOURCES["ImageNet"], tmp_path, [path])
     install(replace(SOURCES["ImageNet"], archives=[Archive("train.tar", [])]), tmp_path, [path])
     assert (tmp_path / "imagenet/train/n01443537/1.JPEG").read_bytes() == b"pixels"
+
+
+def test_a_wilds_archive_is_installed_and_a_wrong_one_is_not(tmp_path, capsys):
+    write_wilds(tmp_path / "source")
+    right, wrong = (
+        shutil.make_archive(tmp_path / name, "tar", tmp_path / "source" / name)
+        for name in ("camelyon17_v1.0", "waterbirds_v1.0")
+    )
+    flags = ["--dataset", "Camelyon17", "--data_dir", str(tmp_path / "data"), "--archive"]
+    with pytest.raises(UserError, match="it has no patches"):
+        download.main([*flags, wrong])
+    download.main([*flags, right])
+    assert "hospital_0 16, hospital_3 16, hospital_4 16, hospital_1 16, hospital_2 16" in capsys.readouterr().out
+
+
+@needs_shared_data
+def test_digits_takes_whichever_parts_can_be_had(server, tmp_path, capsys):
+    (tmp_path / "MNIST").symlink_to(SHARED_DATA / "MNIST")
+    arrays = io.BytesIO()
+    savemat(arrays, {"X": np.zeros((32, 32, 3, 7), np.uint8), "y": np.arange(7)})
+    server.files = {"/SynthDigits.zip": tar_of({"synth_test_32x32.mat": arrays.getvalue()})}
+    assert download.main(["--dataset", "Digits", "--data_dir", str(tmp_path), "--mirror", server.url]) == 1
+    printed = capsys.readouterr().out
+    assert "SYN 7" in printed
+    assert "SVHN is left out" in printed
+
+
+@pytest.mark.parametrize(
+    ("duplicates", "treatment"), [(0, "are not in this copy"), (2, "are kept"), (4, "may or may not")]
+)
+def test_a_check_says_what_became_of_domain_net_s_duplicates(duplicates, treatment, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(DomainNet, "counts", dict.fromkeys(DomainNet.counts, 2))
+    monkeypatch.setattr(DomainNet, "duplicates", [2] * 6)
+    write_images(tmp_path / "domain_net", DomainNet.counts, count=1 + duplicates // 2)
+    download.main(["--dataset", "DomainNet", "--data_dir", str(tmp_path), "--check"])
+    assert f"duplicates that DomainBed deletes {treatment}" in capsys.readouterr().out
+
+
+def test_the_publisher_s_link_comes_before_copies():
+    assert "0B81rNlvomiwed0V1YUxQdC1uOTg" in LINKS["office_home.zip"][0]
+    assert "yann.lecun.com" in LINKS["t10k-images-idx3-ubyte.gz"][0]
+    assert not [urls for urls in LINKS.values() if urls and "huggingface.co" in urls[0]]
