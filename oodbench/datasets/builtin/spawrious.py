@@ -17,16 +17,16 @@ _PER_FOLDER = 3168
 
 
 class _Portion(NamedTuple):
-    """The first `count` images of the folder batch/background/breed."""
+    """The first `limit` images of the folder batch/background/breed."""
 
     batch: int
     background: str
     breed: str
-    count: int | None
+    limit: int | None
 
 
-def _portions(batch: int, backgrounds: tuple[str, ...], count: int | None = None) -> list[_Portion]:
-    return [_Portion(batch, place, breed, count) for place, breed in zip(backgrounds, _BREEDS, strict=True)]
+def _portions(batch: int, backgrounds: tuple[str, ...], limit: int | None = None) -> list[_Portion]:
+    return [_Portion(batch, place, breed, limit) for place, breed in zip(backgrounds, _BREEDS, strict=True)]
 
 
 class _Spawrious(Dataset):
@@ -77,7 +77,7 @@ def _files(root: Path, portion: _Portion) -> list[str]:
     folder = root / str(portion.batch) / portion.background / portion.breed
     if not folder.is_dir() or not (files := list(filter(layouts.is_image, layouts.walk_files(folder)))):
         raise UserError(f"there are no images in {folder}")
-    return files[: portion.count]
+    return files[: portion.limit]
 
 
 class _OneToOne(_Spawrious):
