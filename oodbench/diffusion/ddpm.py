@@ -14,7 +14,7 @@ from oodbench.core.errors import UserError
 from oodbench.diffusion.denoiser import TrainableDenoiser
 from oodbench.diffusion.settings import DDPMSettings
 from oodbench.diffusion.streamlining import streamline
-from oodbench.diffusion.weights import denoiser_folder
+from oodbench.diffusion.weights import denoiser_folder, weights_variant
 
 _REFERENCE_STEPS = 1000
 _LARGEST_REPLAYED_MAP = 2**25
@@ -51,14 +51,17 @@ class DDPM(TrainableDenoiser):
 
 
 def new_ddpm(settings: DDPMSettings, channels: int, image_size: int, hardware: Hardware) -> DDPM:
-    """`image_size` is the classifier's, which a pretrained model's own size overrides."""
+    """`image_size` is the classifier's, which a pretrained model's own size overrides unless it is fitted on crops."""
     if settings.pretrained:
-        denoiser = load_ddpm(settings.pretrained, hardware, settings.image_size)
+        denoiser = load_ddpm(settings.pretrained, hardware, settings.side(image_size))
         if denoiser.unet.config.in_channels != channels:
             raise UserError(f"{settings.pretrained} is not a model of images with {channels} channels")
+        halvings = len(denoiser.unet.config.block_out_channels) - 1
+        if uneven := [side for side in (denoiser.image_size, settings.crop) if side and side % 2**halvings]:
+            raise UserError(f"{settings.pretrained} cannot halve {uneven[0]} pixels evenly {halvings} times")
         return denoiser
     size = settings.image_size or image_size
-    attends = [size >> level in settings.attention for level in range(len(settings.widths))]
+    attends = [(settings.crop or size) >> level in settings.attention for level in range(len(settings.widths))]
     unet = UNet2DModel(
         sample_size=size,
         in_channels=channels,
@@ -83,7 +86,7 @@ def load_ddpm(model: str | Path, hardware: Hardware, image_size: int | None = No
     unet_folder, scheduler_folder = (
         folder / part if (folder / part).is_dir() else folder for part in ("unet", "scheduler")
     )
-    unet = UNet2DModel.from_pretrained(unet_folder, use_safetensors=True)
+    unet = UNet2DModel.from_pretrained(unet_folder, use_safetensors=True, variant=weights_variant(unet_folder, ""))
     if image_size:
         unet.register_to_config(sample_size=image_size)
     return DDPM(unet, DDPMScheduler.from_pretrained(scheduler_folder).config, hardware)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oodbench.compute.hardware import Hardware
+from oodbench.diffusion.precision import weights_dtype
 
 _SCHEDULE_KEYS = (
     "num_train_timesteps",
@@ -30,6 +31,10 @@ class Denoiser:
         """The part of a diffusers scheduler's config that defines the noise and the prediction."""
         self.image_size = image_size
         self.hardware = hardware
+
+    @property
+    def schedule_steps(self) -> int:
+        return self.schedule.get("num_train_timesteps", 1000)
 
     @property
     def batch_size(self) -> int:
@@ -67,5 +72,5 @@ def signed(pixels: Tensor) -> Tensor:
 def for_inference(model: Any, hardware: Hardware) -> Any:
     """Cast once, so that autocast need not convert the weights at every call."""
     # Diffusers' own `to` warns about any cast.
-    torch.nn.Module.to(model, hardware.device, torch.bfloat16 if hardware.bf16 else torch.float32)
+    torch.nn.Module.to(model, hardware.device, weights_dtype(hardware))
     return model.to(memory_format=torch.channels_last).eval().requires_grad_(False)

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodbench.compute.hardware import choose_hardware
 from oodbench.compute.replay import Replays, Tensors
 from oodbench.compute.snapshots import Snapshots, seed_everything
 from oodbench.compute.tensor_files import load_optimizer
@@ -20,6 +19,7 @@ from oodbench.core.files import whole, write_json
 from oodbench.datasets.trial import TrialData
 from oodbench.diffusion.denoiser import PixelSource, TrainableDenoiser
 from oodbench.diffusion.loading import new_denoiser
+from oodbench.diffusion.precision import denoiser_hardware
 from oodbench.diffusion.settings import FitSettings, FitSpec
 
 _LOSS_POINTS = 50
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def fit(spec: FitSpec, data: TrialData, folder: Path, snapshots: Snapshots) -> None:
-    settings, dataset, hardware = spec.denoiser, data.dataset, choose_hardware(spec.precision)
+    settings, dataset, hardware = spec.denoiser, data.dataset, denoiser_hardware(spec.denoiser, spec.precision)
     seed_everything(spec.seed, "initialisation")
     if settings.kind == "exact":
         from oodbench.diffusion.exact import save_exact
@@ -37,6 +37,8 @@ def fit(spec: FitSpec, data: TrialData, folder: Path, snapshots: Snapshots) -> N
         return
     denoiser = new_denoiser(settings, dataset.channels, dataset.image_size, hardware)
     pixels, count = _training_images(data, spec.envs, denoiser.image_size)
+    if settings.kind == "ddpm" and settings.crop:
+        pixels = _random_patches(pixels, settings.crop)
     fitter = Fitter(denoiser, settings, denoiser.clean_samples(pixels, count, folder), count)
     fitter.run(spec.seed, snapshots)
     with whole(folder / layout.MODEL) as scratch:
@@ -59,6 +61,15 @@ def _training_images(data: TrialData, envs: list[int], side: int) -> tuple[Pixel
     return pixels, len(indices)
 
 
+def _random_patches(pixels: PixelSource, side: int) -> PixelSource:
+    def patches(numbers: np.ndarray) -> Tensor:
+        images = pixels(numbers)
+        corners = torch.randint(images.shape[-1] - side + 1, (len(images), 2)).tolist()
+        return torch.stack([images[at, :, y : y + side, x : x + side] for at, (y, x) in enumerate(corners)])
+
+    return patches
+
+
 class Fitter:
     def __init__(
         self, denoiser: TrainableDenoiser, settings: FitSettings, samples: Callable[[np.ndarray], Tensor], count: int
@@ -75,6 +86,8 @@ class Fitter:
         self._weights = [parameter.detach() for parameter in self._parameters]
         self._average = [weight.clone() for weight in self._weights] if settings.ema_decay else []
         self._optimizer = torch.optim.AdamW(self._parameters, settings.lr, fused=True)
+        hardware = denoiser.hardware
+        self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self._replays = Replays()
         self._step = 0
         self._recent: list[Tensor] = []
@@ -98,11 +111,12 @@ class Fitter:
     def _update(self, random: np.random.Generator) -> Tensor:
         settings = self._settings
         inputs = {"clean": self._samples(random.integers(self._count, size=settings.batch_size))}
-        # Checkpointing saves and restores the random generator, which a recording does not allow.
-        plain = settings.gradient_checkpointing
+        # A recording allows neither checkpointing, which restores the random generator, nor the scaler's bookkeeping.
+        plain = settings.gradient_checkpointing or self._scaler.is_enabled()
         loss = (self._gradients(inputs) if plain else self._replays.run("fit", self._gradients, inputs))["loss"]
         self._optimizer.param_groups[0]["lr"] = settings.lr * min(1, (self._step + 1) / (settings.warmup_steps + 1))
-        self._optimizer.step()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
         if self._average:
             # The decay starts low, or a short fit's average would be mostly the initial weights.
             decay = min(settings.ema_decay, (1 + self._step) / (10 + self._step))
@@ -119,8 +133,9 @@ class Fitter:
         total = clean.new_zeros(())
         for part in zip(*(tensor.chunk(settings.accumulation) for tensor in (clean, noise, timesteps)), strict=True):
             loss = self._loss(*part) / settings.accumulation
-            loss.backward()
+            self._scaler.scale(loss).backward()
             total += loss.detach()
+        self._scaler.unscale_(self._optimizer)
         torch.nn.utils.clip_grad_norm_(self._parameters, 1.0, foreach=True)
         return {"loss": total}
 
@@ -151,6 +166,7 @@ class Fitter:
             "step": self._step,
             "weights": self._weights + self._average,
             "optimizer": self._optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
             "recent": self._recent,
             "losses": self.losses,
         }
@@ -159,4 +175,6 @@ class Fitter:
         for live, saved in zip(self._weights + self._average, state["weights"], strict=True):
             live.copy_(saved)
         load_optimizer(self._optimizer, state["optimizer"])
+        if state.get("scaler"):
+            self._scaler.load_state_dict(state["scaler"])
         self._step, self._recent, self.losses = state["step"], state["recent"], state["losses"]

@@ -20,8 +20,10 @@ def new_denoiser(
     return new_ddpm(settings, channels, image_size, hardware)
 
 
-def load_denoisers(settings: DenoiserSettings, models: Mapping[str, str], hardware: Hardware) -> dict[str, Denoiser]:
-    """`models` gives each source's folder or hub id."""
+def load_denoisers(
+    settings: DenoiserSettings, models: Mapping[str, str], hardware: Hardware, image_size: int | None = None
+) -> dict[str, Denoiser]:
+    """`models` gives each source's folder or hub id. `image_size` is the classifier's."""
     if settings.kind == "exact":
         from oodbench.diffusion.exact import load_exact
 
@@ -32,7 +34,7 @@ def load_denoisers(settings: DenoiserSettings, models: Mapping[str, str], hardwa
         return load_stable_diffusion(settings, models, hardware)
     from oodbench.diffusion.ddpm import load_ddpm
 
-    denoisers = {name: load_ddpm(model, hardware, settings.image_size) for name, model in models.items()}
+    denoisers = {name: load_ddpm(model, hardware, settings.side(image_size)) for name, model in models.items()}
     for denoiser in denoisers.values():
         for_inference(denoiser.unet, hardware)
     return dict(denoisers)

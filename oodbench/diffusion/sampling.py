@@ -3,7 +3,7 @@
 import hashlib
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from oodbench.compute.machine import available_cores
 from oodbench.core.errors import UserError
 from oodbench.core.hashing import seed_hash
 from oodbench.diffusion.denoiser import Denoiser
-from oodbench.diffusion.settings import Sampler
+from oodbench.diffusion.settings import Sampler, noise_levels
 
 _NOISE_THREADS = 4
 _GPU_BATCH_SIZES = 4
@@ -42,8 +42,8 @@ def _schedule(denoiser: Denoiser, start_time: float, sampler: Sampler) -> tuple[
         scheduler.set_timesteps(sampler.steps)
         return scheduler, scheduler.timesteps[-sampler.calls(start_time) :].tolist()
     scheduler = DPMSolverMultistepScheduler(**denoiser.schedule)
-    levels = max(1, round(start_time * len(scheduler.alphas_cumprod)))
-    steps = min(sampler.steps, levels)
+    levels = noise_levels(start_time, denoiser.schedule_steps)
+    steps = sampler.calls(start_time, denoiser.schedule_steps)
     timesteps = [round(levels * step / steps) - 1 for step in range(steps, 0, -1)]
     scheduler.set_timesteps(timesteps=timesteps)
     return scheduler, timesteps
@@ -84,6 +84,10 @@ class Translator:
 
     def __call__(self, images: Tensor, start_time: float) -> Tensor:
         return restored(self.transfer(images, start_time), images)
+
+    def in_one_call(self) -> "Translator":
+        """Its transfer is the denoiser's direct estimate of the clean image."""
+        return replace(self, sampler=Sampler(steps=1))
 
     @torch.no_grad()
     def transfer(self, images: Tensor, start_time: float) -> Tensor:

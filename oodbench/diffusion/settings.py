@@ -15,9 +15,15 @@ class Sampler(Settings):
     steps: int = Field(4, ge=1, le=1000)
     """For `dpm`, the denoiser calls of one transfer. For `ddim`, the grid over the whole schedule."""
 
-    def calls(self, start_time: float) -> int:
+    def calls(self, start_time: float, schedule_steps: int = 1000) -> int:
         """`dpm` makes fewer where the start time leaves fewer noise levels than steps."""
-        return self.steps if self.solver == "dpm" else max(1, int(self.steps * start_time + 1e-9))
+        if self.solver == "ddim":
+            return max(1, int(self.steps * start_time + 1e-9))
+        return min(self.steps, noise_levels(start_time, schedule_steps))
+
+
+def noise_levels(start_time: float, schedule_steps: int) -> int:
+    return max(1, round(start_time * schedule_steps))
 
 
 class ExactSettings(Settings):
@@ -74,6 +80,8 @@ class DDPMSettings(FitSettings):
     schedule_steps: int = Field(1000, ge=50)
     prediction: Literal["epsilon", "v_prediction", "sample"] = "v_prediction"
     ema_decay: float = Field(0.999, ge=0, lt=1)
+    crop: int | None = Field(None, ge=4)
+    """Fit on random patches of this side. Transfers are of whole images all the same."""
 
     @model_validator(mode="before")
     @classmethod
@@ -84,6 +92,10 @@ class DDPMSettings(FitSettings):
         if values.get("pretrained") and (clashing := _ARCHITECTURE & set(values)):
             raise ValueError(f"a pretrained model has its own {min(clashing)}")
         return values
+
+    def side(self, classifier_side: int | None) -> int | None:
+        """Of the images that a loaded model transfers. None leaves it to the model."""
+        return self.image_size or (classifier_side if self.crop else None)
 
 
 class StableDiffusionSettings(FitSettings):

@@ -17,9 +17,11 @@ from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.diffusion.denoiser import Denoiser, PixelSource, TrainableDenoiser, for_inference, signed
 from oodbench.diffusion.settings import StableDiffusionSettings
 from oodbench.diffusion.streamlining import streamline
-from oodbench.diffusion.weights import LORA_FILE, denoiser_folder
+from oodbench.diffusion.weights import LORA_FILE, denoiser_folder, weights_variant
 
 _LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
+_AUTOENCODER_PIXELS = 2**19
+"""At a time. Its maps have the image's full size, and would outweigh the U-Net's many times."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,11 @@ class _Base:
         folder = denoiser_folder(model)
         tokenizer = CLIPTokenizer.from_pretrained(folder, subfolder="tokenizer")
         tokens = tokenizer("", padding="max_length", max_length=tokenizer.model_max_length, return_tensors="pt")
-        encoder = CLIPTextModel.from_pretrained(folder, subfolder="text_encoder", use_safetensors=True)
+        encoder = _load_part(CLIPTextModel, folder, "text_encoder")
         with torch.no_grad():
             empty_prompt = encoder(tokens.input_ids)[0].to(hardware.device, torch.float32)
-        vae = for_inference(AutoencoderKL.from_pretrained(folder, subfolder="vae", use_safetensors=True), hardware)
+        # Without `Float16`, because an autoencoder's activations can overflow fp16.
+        vae = for_inference(_load_part(AutoencoderKL, folder, "vae"), Hardware(**vars(hardware)))
         streamline(vae)
         return cls(vae, empty_prompt, DDPMScheduler.from_pretrained(folder, subfolder="scheduler").config)
 
@@ -53,15 +56,21 @@ class StableDiffusion(TrainableDenoiser):
     def _posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Its mean and standard deviation, in the U-Net's units."""
         vae = self._base.vae
-        posterior = vae.encode(images.to(vae.dtype, memory_format=torch.channels_last)).latent_dist
-        return posterior.mean.float() * vae.config.scaling_factor, posterior.std.float() * vae.config.scaling_factor
+        slices = self._slices(images.to(vae.dtype, memory_format=torch.channels_last))
+        parts = [vae.encode(part).latent_dist for part in slices]
+        mean, std = torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts])
+        return mean.float() * vae.config.scaling_factor, std.float() * vae.config.scaling_factor
+
+    def _slices(self, batch: Tensor) -> tuple[Tensor, ...]:
+        return batch.split(max(1, _AUTOENCODER_PIXELS // self.image_size**2))
 
     def encode(self, images: Tensor) -> Tensor:
         return self._posterior(images)[0]
 
     def decode(self, latents: Tensor) -> Tensor:
         vae = self._base.vae
-        return vae.decode((latents / vae.config.scaling_factor).to(vae.dtype)).sample.float()
+        slices = self._slices((latents / vae.config.scaling_factor).to(vae.dtype))
+        return torch.cat([vae.decode(part).sample.float() for part in slices])
 
     def predict(self, noisy: Tensor, timesteps: Tensor) -> Tensor:
         if self._adapter and self.unet.active_adapters() != [self._adapter]:
@@ -100,8 +109,14 @@ class StableDiffusion(TrainableDenoiser):
         )
 
 
+def _load_part(kind: Any, folder: Path, part: str) -> Any:
+    """In fp32, whatever the files hold."""
+    variant = weights_variant(folder, f"{part}/")
+    return kind.from_pretrained(folder, subfolder=part, use_safetensors=True, variant=variant).float()
+
+
 def _load_unet(model: str) -> Any:
-    return UNet2DConditionModel.from_pretrained(denoiser_folder(model), subfolder="unet", use_safetensors=True)
+    return _load_part(UNet2DConditionModel, denoiser_folder(model), "unet")
 
 
 def new_stable_diffusion(settings: StableDiffusionSettings, hardware: Hardware) -> StableDiffusion:

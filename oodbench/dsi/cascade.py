@@ -30,13 +30,20 @@ class Prediction(NamedTuple):
     """By source: each image's last transfer, or the image itself at level 0."""
 
 
-def cascade(original: Tensor, transferred: TransferredLogits, setting: Cascade, sources: Sequence[str]) -> Outcome:
+def cascade(
+    original: Tensor,
+    transferred: TransferredLogits,
+    setting: Cascade,
+    sources: Sequence[str],
+    atypical: Tensor | None = None,
+) -> Outcome:
+    """`atypical` is the reconstruction gate's verdict on each image, which replaces the first confidence test."""
     score, members = CONFIDENCES[setting.confidence], setting.source_indices(sources)
     # In float64, because a classifier's confidence often rounds to 1 in float32.
     logits, confidences = original.clone(), score(original[:, None].double())
     levels = torch.zeros(len(original), dtype=torch.long)
-    rows = (confidences <= setting.threshold).nonzero()[:, 0]
-    for level in levels_visited(setting, sources):
+    rows = (confidences <= setting.threshold if atypical is None else atypical).nonzero()[:, 0]
+    for level in setting.levels(sources):
         if not len(rows):
             break
         ensemble = [transferred(setting.start_times[level - 1], source, rows) for source in members]
@@ -49,11 +56,3 @@ def cascade(original: Tensor, transferred: TransferredLogits, setting: Cascade, 
         levels[rows] = level
         rows = rows[~confident]
     return Outcome(logits, confidences, levels)
-
-
-def levels_visited(setting: Cascade, sources: Sequence[str]) -> list[int]:
-    """By an image that never gets confident. At k = 1 none can, so only the last level matters."""
-    if setting.threshold == 0 or not setting.source_indices(sources):
-        return []
-    levels = list(range(1, len(setting.start_times) + 1))
-    return levels[-1:] if setting.threshold == 1 else levels

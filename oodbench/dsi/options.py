@@ -5,10 +5,15 @@ from pathlib import Path
 from oodbench.core import layout
 from oodbench.core.hashing import digest
 from oodbench.core.settings import Settings
-from oodbench.dsi.settings import Cascade, Variant
+from oodbench.dsi.settings import CHANGE_NO_RESULT, Cascade, Variant
 from oodbench.results.imported import job_spec
 from oodbench.results.markers import stamp_of
 from oodbench.results.posthoc import Member
+
+
+def samples_file(portion_name: str) -> str:
+    """Within a folder of logits, which all of a classifier's test domains share."""
+    return f"figures/{portion_name}-{layout.SAMPLES}"
 
 
 class Options(Settings):
@@ -41,5 +46,7 @@ class Options(Settings):
 
     def logit_folder(self, root: Path, classifier: Member) -> Path:
         """Named by what determines the logits, so that rules which pick the same model share them."""
-        settings = self.variant.model_dump(exclude_defaults=True, exclude={"denoiser", "models", "groups", "shards"})
+        settings = self.variant.model_dump(
+            exclude_defaults=True, exclude={"denoiser", "models", "groups", *CHANGE_NO_RESULT}
+        )
         return Path("transfer", f"logits-{digest(classifier, settings, self.names, self.model_versions(root))}")

@@ -1,8 +1,9 @@
-"""Running DSI over a folder of the user's pictures."""
+"""Running DSI, or any other predictor, over a folder of the user's pictures."""
 
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,32 +32,56 @@ def predict_pictures(
     image_size: int,
     images: Path,
     transfers_dir: Path | None,
+    batch_size: int = EVALUATION_BATCH,
 ) -> pd.DataFrame:
+    """A row for each picture that can be read. `predict` gets [n, 3, side, side] in [0, 1]."""
     if transfers_dir and images.is_dir() and transfers_dir.resolve().is_relative_to(images.resolve()):
         raise UserError(f"the output should not be inside {images}, where it would pass for input next time")
     paths, folder = _pictures_in(images), images if images.is_dir() else images.parent
-
-    def read(path: Path) -> np.ndarray:
-        return resize(decode(path.read_bytes(), str(path), image_size), image_size)
-
-    rows = []
+    frames = []
     with ThreadPoolExecutor(available_cores()) as pool:
-        for start in tqdm(range(0, len(paths), EVALUATION_BATCH), "Predicting", disable=None):
-            batch = paths[start : start + EVALUATION_BATCH]
-            pixels = torch.from_numpy(np.stack(list(pool.map(read, batch))))
-            prediction = predict(as_floats(pixels, torch.device("cpu")))
-            saves = []
-            for row, path in enumerate(batch):
-                name = path.relative_to(folder).as_posix()
-                label, level = int(prediction.labels[row]), int(prediction.levels[row])
-                rows.append((name, classes[label] if classes else label, float(prediction.confidences[row]), level))
-                if transfers_dir and level:
-                    for source, transferred in prediction.transferred.items():
-                        destination = transfers_dir / safe_name(source) / f"{name}.png"
-                        saves.append(pool.submit(_save_png, destination, transferred[row]))
+        for start in tqdm(range(0, len(paths), batch_size), "Predicting", disable=None):
+            batch = paths[start : start + batch_size]
+            pictures = zip(batch, pool.map(partial(_read, image_size=image_size), batch), strict=True)
+            readable = {path.relative_to(folder).as_posix(): own for path, own in pictures if own is not None}
+            if not readable:
+                continue
+            prediction = predict(as_floats(torch.from_numpy(np.stack([*readable.values()])), torch.device("cpu")))
+            frames.append(_as_frame(list(readable), prediction, classes))
+            saves = [
+                pool.submit(_save_png, transfers_dir / safe_name(source) / f"{name}.png", transferred[row])
+                for source, transferred in prediction.transferred.items()
+                for row, name in enumerate(readable)
+                if transfers_dir and prediction.levels[row]
+            ]
             for save in saves:
                 save.result()
-    return pd.DataFrame(rows, columns=["path", "label", "confidence", "level"])
+    if not frames:
+        raise UserError(f"no picture of {images} could be read")
+    return pd.concat(frames, ignore_index=True)
+
+
+def _read(path: Path, image_size: int) -> np.ndarray | None:
+    try:
+        return resize(decode(path.read_bytes(), str(path), image_size), image_size)
+    except (UserError, OSError) as error:
+        log.warning("No prediction: %s", error)
+        return None
+
+
+def _as_frame(paths: list[str], prediction: Prediction, classes: Sequence[str] | None) -> pd.DataFrame:
+    probabilities = prediction.logits.double().softmax(dim=1).numpy()
+    names = list(classes or range(probabilities.shape[1]))
+    if len(names) != probabilities.shape[1]:
+        raise UserError(f"the classifier gives {probabilities.shape[1]} logits for {len(names)} classes")
+    columns = {
+        "path": paths,
+        "label": [names[label] for label in prediction.labels.tolist()],
+        "confidence": prediction.confidences.tolist(),
+        "level": prediction.levels.tolist(),
+    }
+    by_class = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in names])
+    return pd.concat([pd.DataFrame(columns), by_class], axis=1)
 
 
 def _pictures_in(images: Path) -> list[Path]:

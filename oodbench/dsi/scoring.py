@@ -1,7 +1,7 @@
 """Running the cascade on stored logits. No denoiser or classifier runs here."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import torch
 from oodbench.core import layout
 from oodbench.core.errors import UserError, unknown
 from oodbench.core.files import read_json
-from oodbench.dsi.cascade import Outcome, cascade, levels_visited
+from oodbench.dsi.cascade import Outcome, cascade
+from oodbench.dsi.gate import load_calibration
 from oodbench.dsi.logit_blocks import LogitBlock
 from oodbench.dsi.options import Options
 from oodbench.dsi.settings import Cascade
@@ -26,6 +27,7 @@ class StoredLogits:
     def __init__(self, options: Options, folders: Sequence[Path]) -> None:
         self.options, self.folders = options, folders
         self.blocks = lru_cache(_DOMAINS_IN_MEMORY)(self._read_blocks)
+        self._calibration = cache(lambda: load_calibration(folders[0]))
         self._levels: dict[tuple[str, str], torch.Tensor] = {}
 
     def paths(self, name: str) -> list[Path]:
@@ -39,21 +41,29 @@ class StoredLogits:
         return blocks
 
     def outcome(self, name: str, setting: Cascade) -> Outcome:
-        outcomes = [cascade(block.original, block.stored, setting, self.options.names) for block in self.blocks(name)]
+        sources = self.options.names
+        outcomes = [
+            cascade(block.original, block.stored, setting, sources, block.atypical(setting, sources, self._calibration))
+            for block in self.blocks(name)
+        ]
         joined = Outcome(*map(torch.cat, zip(*outcomes, strict=True)))
         self._levels[name, repr(setting)] = torch.bincount(joined.levels, minlength=len(setting.start_times) + 1)
         return joined
 
     def cost(self, names: Sequence[str], setting: Cascade) -> dict[str, Any]:
         """Of images whose `outcome` has been asked for."""
-        sources, sampler = self.options.names, self.options.variant.sampler
+        sources, variant = self.options.names, self.options.variant
+        stated = getattr(variant.denoiser, "schedule_steps", 1000)
+        schedules = self.blocks(names[0])[0].schedule_steps or [stated] * len(sources)
         levels = torch.stack([self._levels[name, repr(setting)] for name in names]).sum(dim=0).tolist()
         calls = sum(
-            sum(levels[level:]) * sampler.calls(setting.start_times[level - 1])
-            for level in levels_visited(setting, sources)
+            sum(levels[level:]) * variant.sampler.calls(setting.start_times[level - 1], schedules[source])
+            for level in setting.levels(sources)
+            for source in setting.source_indices(sources)
         )
+        gate_calls = len(sources) if setting.gate_time(sources) else 0
         return {
-            "denoiser_calls": calls * len(setting.source_indices(sources)) / sum(levels),
+            "denoiser_calls": gate_calls + calls / sum(levels),
             "level_shares": [count / sum(levels) for count in levels],
         }
 
@@ -68,7 +78,10 @@ def explore(job_folder: str | Path, rule: str | None = None, part: str = "test",
     stored = StoredLogits(Options.of_job(folder), _logit_folders(by_rule[rule]))
     chosen = Cascade.parse({**stored.options.settings()[0].model_dump(), **setting})
     chosen.check_members(stored.options.names)
-    names = sorted({path.stem.rpartition("-")[0] for path in stored.paths(part)}) or [part]
+    # The folder also holds the classifier's other test domains.
+    target = by_rule[rule].target
+    prefix = f"{part}-{target}" if part in ("test", "test_out") and target is not None else part
+    names = sorted({path.stem.rpartition("-")[0] for path in stored.paths(prefix)}) or [part]
     blocks = [stored.blocks(name) for name in names]
     if sum(len(block.labels) for own in blocks for block in own) != blocks[0][0].part_size:
         raise UserError(f"stored logits of the {part} images are missing; delete transfer/ and launch again")

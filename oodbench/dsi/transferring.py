@@ -1,32 +1,30 @@
 """A transfer job: the logits that every setting's cascade needs, for one shard of the images."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from oodbench.compute import interruption
-from oodbench.compute.hardware import choose_hardware
-from oodbench.compute.tensor_files import save_tensors
-from oodbench.core import layout, progress
+from oodbench.compute.tensor_files import save_tensors, save_tree
+from oodbench.core import progress
 from oodbench.core.errors import UserError
-from oodbench.core.hashing import digest
 from oodbench.datasets.trial import TrialData
-from oodbench.diffusion.loading import load_denoisers
-from oodbench.diffusion.sampling import Translator, as_pixels, resized, restored
+from oodbench.diffusion.sampling import as_pixels, resized
+from oodbench.diffusion.weights import schedule_steps
+from oodbench.dsi.alignment import Head, head_path
+from oodbench.dsi.cached_translators import Block, CachedTranslators, blocks_of
 from oodbench.dsi.cascade import cascade
-from oodbench.dsi.logit_blocks import BLOCK_SIZE, LogitBlock
-from oodbench.dsi.options import Options
-from oodbench.dsi.transfer_cache import cached_transfers
-from oodbench.results.parts import Portion
+from oodbench.dsi.gate import CALIBRATION_FILE, CALIBRATION_IMAGES, Errors, load_calibration
+from oodbench.dsi.logit_blocks import LogitBlock
+from oodbench.dsi.options import Options, samples_file
+from oodbench.results.parts import Portion, portions
 from oodbench.results.posthoc import Member
 from oodbench.results.protocol import Protocol
-from oodbench.training.batches import as_floats
 from oodbench.training.models import Classifier
 
 _SAMPLES = 10
@@ -34,102 +32,121 @@ _SAMPLE_SIDE = 128
 log = logging.getLogger(__name__)
 
 
-class _Block(NamedTuple):
-    part: str
-    env: int
-    number: int
-    indices: np.ndarray
-    part_size: int
-
-
 class Transfers:
-    def __init__(
-        self, options: Options, root: Path, data: TrialData, protocol: Protocol, train_envs: Sequence[int]
-    ) -> None:
-        self._options, self._root, self._data, self._train_envs = options, root, data, train_envs
-        self._variant, self._sources, self._settings = options.variant, options.names, options.settings()
-        self._versions = options.model_versions(root)
-        self._hardware = choose_hardware(protocol.precision)
-        self._n_transferred = 0
+    """For one classifier, which was trained on `train_envs`."""
 
-    def classify_shard(self, model: Member, parts: Mapping[str, Sequence[Portion]], shard: int, start: int) -> None:
+    def __init__(
+        self,
+        options: Options,
+        root: Path,
+        data: TrialData,
+        protocol: Protocol,
+        train_envs: Sequence[int],
+        model: Member,
+    ) -> None:
+        self._options, self._root, self._data, self._protocol = options, root, data, protocol
+        self._train_envs, self._model = train_envs, model
+        self._variant, self._sources, self._settings = options.variant, options.names, options.settings()
+        self._folder = root / options.logit_folder(root, model)
+        self._translators = CachedTranslators(options, root, data, protocol.precision)
+        self._head = cache(self._fitted_head)
+
+    def classify_shard(self, parts: Mapping[str, Sequence[Portion]], shard: int, start: int) -> None:
         """One block is in memory at a time, and finished blocks are skipped, which is all that resuming takes.
 
         Jobs that share transfers give different values of `start`, instead of waiting for each other's blocks.
         """
-        folder = self._root / self._options.logit_folder(self._root, model)
-        classifier = cache(lambda: Classifier(model.checkpoint(self._root)))
-        blocks = [block for portions in parts.values() for block in _blocks(portions)][shard :: self._variant.shards]
+        blocks = [block for own in parts.values() for block in blocks_of(list(own))][shard :: self._variant.shards]
         for position in progress.count("Transferring", len(blocks)):
             interruption.check()
             block = blocks[(position + start) % len(blocks)]
-            path = folder / f"{block.part}-{block.env}-{block.number}.safetensors"
+            part, path = block.portion.part, self._folder / f"{block.portion.name}-{block.number}.safetensors"
             if path.exists():
                 continue
-            logits = self._logits(block, classifier())
-            if (block.part, block.number, self._data.trial_seed) == ("test", 0, 0):
-                self._save_samples(block, logits, folder / layout.SAMPLES)
+            logits = self._logits(block, sum(len(portion.indices) for portion in parts[part]))
+            if (part, block.number, self._data.trial_seed) == ("test", 0, 0):
+                self._save_samples(block, logits)
             logits.save(path)
-        log.info("Made %d new transfers", self._n_transferred)
+        if self._variant.align and shard == 0:  # New pictures may reach a level that none of these did.
+            for start_time in self._variant.transfer_times(self._sources):
+                for source in range(len(self._sources)):
+                    self._head(source, start_time)
+        log.info("Made %d new transfers", self._translators.n_transferred)
 
     @cached_property
-    def _translators(self) -> list[Translator]:
-        """Not loaded at all when every transfer is in the cache."""
-        denoisers = load_denoisers(self._variant.denoiser, self._options.model_folders(self._root), self._hardware)
-        return [Translator(denoisers[name], self._variant.sampler, self._data.trial_seed) for name in self._sources]
+    def _classifier(self) -> Classifier:
+        return Classifier(self._model.checkpoint(self._root))
 
-    def _images(self, env: int, indices: np.ndarray) -> Tensor:
-        return as_floats(torch.from_numpy(self._data.images(env)[indices]), self._hardware.device)
+    @cached_property
+    def _calibration(self) -> Errors:
+        """From the training domains' held-out images, which no denoiser was fitted to."""
+        if not (times := self._variant.gate_times(self._sources)):
+            return {}
+        if not (self._folder / CALIBRATION_FILE).exists():
+            held_out = portions("validation", self._data, self._protocol, self._train_envs, None)
+            if not (blocks := blocks_of(_evenly(held_out, CALIBRATION_IMAGES))):
+                raise UserError("the reconstruction gate needs validation images of the training domains")
+            errors = {time: torch.cat([self._translators.errors(block, time) for block in blocks]) for time in times}
+            save_tree(self._folder / CALIBRATION_FILE, {"errors": errors})
+        return load_calibration(self._folder)
 
-    def _transfers(self, block: _Block, images: Tensor, start_time: float, source: int, rows: Tensor) -> Tensor:
-        def transfer(missing: Tensor) -> Tensor:
-            self._n_transferred += len(missing)
-            return self._translators[source].transfer(images[missing], start_time)
+    def _training_blocks(self, count: int) -> list[Block]:
+        inside = [Portion("training", env, self._data.split(env).inside) for env in self._train_envs]
+        return blocks_of(_evenly(inside, count))
 
-        data = self._data
-        model = [self._versions[source], self._variant.sampler.model_dump(), start_time, data.trial_seed]
-        pixels = [data.contents.domains[block.env].fingerprint, data.dataset.image_size, block.indices.tolist()]
-        path = self._root / layout.TRANSFER_CACHE / digest(model) / f"{digest(pixels)}.safetensors"
-        return restored(cached_transfers(path, rows, transfer), images)
+    def _fitted_head(self, source: int, start_time: float) -> Head:
+        if not (path := head_path(self._folder, source, start_time)).exists():
+            blocks, translators = self._training_blocks(self._variant.align_images), self._translators
+            batches = (translators.transfers(block, translators.images(block), start_time, source) for block in blocks)
+            labels = np.concatenate([self._data.labels(block.portion.env)[block.indices] for block in blocks])
+            Head.fit(self._classifier, batches, torch.from_numpy(labels)).save(path)
+        return Head.load(path)
 
-    def _logits(self, block: _Block, classifier: Classifier) -> LogitBlock:
-        images = self._images(block.env, block.indices)
-
-        def classify(batch: Tensor) -> Tensor:
-            logits = classifier(batch).cpu()
-            if not logits.isfinite().all():
-                raise UserError("the selected classifier gave logits that are not finite")
-            return logits
-
-        labels = torch.from_numpy(self._data.labels(block.env)[block.indices])
-        result = LogitBlock(block.part_size, torch.from_numpy(block.indices), labels, classify(images))
+    def _logits(self, block: Block, part_size: int) -> LogitBlock:
+        images, variant, sources = self._translators.images(block), self._variant, self._sources
+        result = LogitBlock(
+            part_size,
+            torch.from_numpy(block.indices),
+            torch.from_numpy(self._data.labels(block.portion.env)[block.indices]),
+            _finite(self._classifier(images)),
+            errors={time: self._translators.errors(block, time) for time in self._calibration},
+            schedule_steps=self._schedule_steps,
+        )
 
         @cache
         def table(start_time: float) -> Tensor:
-            shape = (len(images), len(self._sources), result.original.shape[1])
+            shape = (len(images), len(sources), result.original.shape[1])
             return result.transferred.setdefault(start_time, torch.full(shape, torch.nan))
 
         def transferred(start_time: float, source: int, rows: Tensor) -> Tensor:
             known = table(start_time)[:, source]
             if len(missing := rows[known[rows, 0].isnan()]):
-                known[missing] = classify(self._transfers(block, images, start_time, source, missing))
+                moved = self._translators.transfers(block, images, start_time, source, missing)
+                head = self._head(source, start_time) if variant.align else None
+                known[missing] = _finite(head.logits(self._classifier, moved) if head else self._classifier(moved))
             return known[rows]
 
-        if self._variant.exhaustive:
-            for start_time in sorted({time for setting in self._settings for time in setting.start_times}):
-                for source in range(len(self._sources)):
-                    transferred(start_time, source, torch.arange(len(images)))
+        for start_time in variant.transfer_times(sources) if variant.exhaustive else ():
+            for source in range(len(sources)):
+                transferred(start_time, source, torch.arange(len(images)))
         # The highest threshold needs the most, so taking it first makes the batches large.
         for setting in sorted(self._settings, key=lambda setting: -setting.threshold):
-            cascade(result.original, transferred, setting, self._sources)
+            atypical = result.atypical(setting, sources, lambda: self._calibration)
+            cascade(result.original, transferred, setting, sources, atypical)
         return result
 
-    def _save_samples(self, block: _Block, logits: LogitBlock, path: Path) -> None:
+    @cached_property
+    def _schedule_steps(self) -> list[int]:
+        if self._variant.denoiser.kind == "exact":
+            return []
+        base = getattr(self._variant.denoiser, "pretrained", None)
+        return [schedule_steps(model, base) for model in self._options.model_folders(self._root).values()]
+
+    def _save_samples(self, block: Block, logits: LogitBlock) -> None:
         """The first test images that were transferred, for the figures. It makes no new transfer."""
-        images = self._images(block.env, block.indices)
+        images = self._translators.images(block)
         side = min(_SAMPLE_SIDE, images.shape[-1])
-        envs = self._train_envs
-        training = [self._images(env, self._data.split(env).inside[: -(-_SAMPLES // len(envs))]) for env in envs]
+        training = [self._translators.images(own) for own in self._training_blocks(_SAMPLES)]
         samples = {"training": torch.cat(training)[:_SAMPLES]}
         for start_time, table in logits.transferred.items():
             made = ~table[:, :, 0].isnan()
@@ -139,13 +156,17 @@ class Transfers:
                 samples[f"{start_time}/"] = images[rows]
                 for source in sources.tolist():
                     name = f"{start_time}/{self._sources[source]}"
-                    samples[name] = self._transfers(block, images, start_time, source, rows)
+                    samples[name] = self._translators.transfers(block, images, start_time, source, rows)
         pixels = {name: as_pixels(resized(batch, (side, side))).cpu().contiguous() for name, batch in samples.items()}
-        save_tensors(path, pixels)
+        save_tensors(self._folder / samples_file(block.portion.name), pixels)
 
 
-def _blocks(portions: Sequence[Portion]) -> Iterator[_Block]:
-    part_size = sum(len(portion.indices) for portion in portions)
-    for part, env, indices in portions:
-        for number, start in enumerate(range(0, len(indices), BLOCK_SIZE)):
-            yield _Block(part, env, number, indices[start : start + BLOCK_SIZE], part_size)
+def _evenly(domains: Sequence[Portion], count: int) -> list[Portion]:
+    """About so many images, in equal shares as far as each domain has them."""
+    return [portion._replace(indices=portion.indices[: -(-count // len(domains))]) for portion in domains]
+
+
+def _finite(logits: Tensor) -> Tensor:
+    if not logits.isfinite().all():
+        raise UserError("the selected classifier gave logits that are not finite")
+    return logits.cpu()

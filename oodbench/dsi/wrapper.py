@@ -1,5 +1,6 @@
 """DSI around any classifier and any translators."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,22 +9,27 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from oodbench.core.errors import UserError
 from oodbench.core.plugins import load_plugins
 from oodbench.dsi.cascade import Prediction, cascade
+from oodbench.dsi.gate import Errors, Translate, is_atypical, reconstruction_errors
 from oodbench.dsi.settings import Cascade
 from oodbench.results.choosing import Choice, Query, choose
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Translate = Callable[[Tensor, float], Tensor]
+log = logging.getLogger(__name__)
 
 
 class DSI:
     """`classifier` maps a batch to logits. A translator maps a batch and a start time to a like batch.
 
     Oodbench's own translators and `predict_folder` use [n, channels, side, side] in [0, 1], so any
-    normalisation belongs inside the classifier. The keywords are those of `Cascade`.
+    normalisation belongs inside the classifier. The other keywords are those of `Cascade`.
+
+    `calibration` is what `calibrate` measures. `aligned` gives, by source name and start time, what
+    classifies those transfers in the classifier's place.
     """
 
     def __init__(
@@ -33,8 +39,11 @@ class DSI:
         *,
         classes: Sequence[str] | None = None,
         image_size: int = 224,
+        calibration: Errors | None = None,
+        aligned: Mapping[tuple[str, float], Callable[[Tensor], Tensor]] | None = None,
         **setting: Any,
     ) -> None:
+        self.calibration, self.aligned = dict(calibration or {}), dict(aligned or {})
         self.classifier, self.classes, self.image_size = classifier, classes, image_size
         if not isinstance(translators, Mapping):
             translators = {f"source{number}": translator for number, translator in enumerate(translators)}
@@ -66,9 +75,16 @@ class DSI:
     def from_choice(cls, choice: Choice) -> "DSI":
         from oodbench.dsi.selected import load_selected
 
-        classifier, translators = load_selected(choice)
-        blueprint, setting = classifier.blueprint, choice.tried.setting if choice.tried else {"threshold": 0.0}
-        return cls(classifier, translators, classes=blueprint.classes, image_size=blueprint.image_size, **setting)
+        return cls(**load_selected(choice))
+
+    @torch.no_grad()
+    def calibrate(self, source_images: Tensor) -> "DSI":
+        """Set the reconstruction gate by source images that the translators were not fitted to."""
+        if not (self.translators and len(source_images)):
+            raise UserError("calibrating the gate takes a translator and some source images")
+        time = self.setting.start_times[0]
+        self.calibration[time] = reconstruction_errors(self.translators.values(), source_images, time)
+        return self
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Prediction:
@@ -78,22 +94,44 @@ class DSI:
         def transferred(start_time: float, source: int, rows: Tensor) -> Tensor:
             moved = self.translators[names[source]](images[rows], start_time)
             latest[names[source]][rows] = moved.to(images)
-            return self._classify(moved)
+            if self.aligned and (names[source], start_time) not in self.aligned:
+                raise UserError(f"no head was aligned for {names[source]} at start time {start_time}")
+            return _classify(self.aligned[names[source], start_time] if self.aligned else self.classifier, moved)
 
-        with _evaluating(self.classifier):
-            outcome = cascade(self._classify(images), transferred, self.setting, names)
+        original = _classify(self.classifier, images)
+        outcome = cascade(original, transferred, self.setting, names, self._atypical(images))
         return Prediction(outcome.logits.argmax(dim=1), outcome.confidences, outcome.logits, outcome.levels, latest)
 
     def predict_folder(self, images: str | Path, transfers_dir: str | Path | None = None) -> "pd.DataFrame":
-        """Path, label, confidence and level of every picture below a folder; optionally saves the transfers."""
+        """Each picture's path, label, confidence, level and class probabilities; optionally saves the transfers."""
         from oodbench.dsi.pictures import predict_pictures
 
         destination = Path(transfers_dir) if transfers_dir else None
-        return predict_pictures(self, self.classes, self.image_size, Path(images), destination)
+        frame = predict_pictures(self, self.classes, self.image_size, Path(images), destination)
+        if self.translators and not frame["level"].any():
+            log.warning("DSI transferred nothing, so these are the classifier's own predictions: %s", self._why_idle())
+        return frame
 
-    def _classify(self, images: Tensor) -> Tensor:
-        weight = next(self.classifier.parameters(), None) if isinstance(self.classifier, nn.Module) else None
-        return self.classifier(images if weight is None else images.to(weight)).cpu()
+    def _atypical(self, images: Tensor) -> Tensor | None:
+        if (time := self.setting.gate_time(list(self.translators))) is None:
+            return None
+        if time not in self.calibration:
+            raise UserError(f"the reconstruction gate is not calibrated at start time {time}; call calibrate(images)")
+        errors = reconstruction_errors(self.translators.values(), images, time)
+        return is_atypical(errors, self.calibration[time], self.setting.gate_quantile)
+
+    def _why_idle(self) -> str:
+        if not self.setting.source_indices(list(self.translators)):
+            return "no source model is among its members"
+        if self.setting.gate == "reconstruction":
+            return "the source models found no picture atypical"
+        return f"every picture's confidence was above the threshold, {self.setting.threshold:g}"
+
+
+def _classify(classifier: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    weight = next(classifier.parameters(), None) if isinstance(classifier, nn.Module) else None
+    with _evaluating(classifier):
+        return classifier(images if weight is None else images.to(weight)).cpu()
 
 
 @contextmanager

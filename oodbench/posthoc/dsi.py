@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from oodbench.core import layout
 from oodbench.core.deferred import torch
-from oodbench.dsi.options import Options
+from oodbench.dsi.options import Options, samples_file
 from oodbench.dsi.settings import Cascade
 from oodbench.posthoc.base import METHODS, Images, Method
 
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
 class DSI(Method):
     registry_name = "dsi"
     stage = "dsi"
+    _pictured = ""
+    """The name of the test images that the figures show."""
 
     @classmethod
     def settings(cls, options: Mapping[str, Any], where: str = "") -> list[Cascade]:
@@ -36,6 +37,7 @@ class DSI(Method):
         return StoredLogits(options, [self.root / options.logit_folder(self.root, self.members[0])])
 
     def plain_logits(self, images: Images) -> torch.Tensor:
+        self._pictured = self._pictured or images.name  # The test part comes first.
         return torch.cat([block.original for block in self._stored.blocks(images.name)])
 
     def logits(self, images: Images, setting: Cascade) -> torch.Tensor:
@@ -48,4 +50,5 @@ class DSI(Method):
         options, folder = self._stored.options, self._stored.folders[0].relative_to(self.root)
         variant = options.variant
         record = {"denoiser": variant.denoiser.kind, "sampler": variant.sampler.model_dump(), "sources": options.names}
-        return record, {"logits": folder.as_posix(), "samples": (folder / layout.SAMPLES).as_posix()}
+        record |= {"align": variant.align_images} if variant.align else {}
+        return record, {"logits": folder.as_posix(), "samples": (folder / samples_file(self._pictured)).as_posix()}

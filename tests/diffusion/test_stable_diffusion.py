@@ -19,16 +19,22 @@ from oodbench.compute import interruption
 from oodbench.compute.hardware import Hardware
 from oodbench.compute.snapshots import Snapshots
 from oodbench.core import layout, progress
+from oodbench.core.errors import UserError
 from oodbench.datasets.trial import TrialData
-from oodbench.diffusion import sampling
-from oodbench.diffusion.fitting import FitSpec, fit
+from oodbench.diffusion import precision, sampling, stable_diffusion
+from oodbench.diffusion.fitting import FitSpec, Fitter, fit
 from oodbench.diffusion.loading import load_denoisers
 from oodbench.diffusion.settings import Sampler, StableDiffusionSettings
+from oodbench.diffusion.weights import denoiser_checksum
+from oodbench.dsi.settings import Variant
+from oodbench.jobs.planner import plan_sweep
 from oodbench.reports import Report
 from tests.helpers import dataset, run_here, stamps, tiny_sweep
+from tests.hub_cache import cached_repository
 
 transformers = pytest.importorskip("transformers", reason="needs the stable-diffusion extra")
 CPU = Hardware(torch.device("cpu"), bf16=False)
+FP16 = precision.Float16(torch.device("cpu"), bf16=False)
 UNET_FILE = "unet/diffusion_pytorch_model.safetensors"
 
 
@@ -165,11 +171,8 @@ def test_loras_share_one_base_and_load_in_diffusers(base, images, tmp_path, monk
 
 
 def test_lora_fitting_moves_no_other_weight(base, tmp_path):
-    from oodbench.diffusion.fitting import Fitter
-    from oodbench.diffusion.stable_diffusion import new_stable_diffusion
-
     settings = StableDiffusionSettings.parse(settings_for(base, steps=2, lr=1e-2, lora_rank=2))
-    denoiser = new_stable_diffusion(settings, Hardware(torch.device("cpu"), bf16=True))
+    denoiser = stable_diffusion.new_stable_diffusion(settings, Hardware(torch.device("cpu"), bf16=True))
     before = {name: weight.clone() for name, weight in denoiser.unet.state_dict().items()}
     Fitter(denoiser, settings, torch.randn(4, 4, 8, 8).__getitem__, 4).run(0, Snapshots(tmp_path, 1e9))
     moved = {name for name, weight in denoiser.unet.state_dict().items() if not torch.equal(weight, before[name])}
@@ -202,3 +205,75 @@ def test_a_sweep_with_one_fitted_and_one_supplied_model(base, images, tmp_path):
     assert [job.spec["envs"] for job in plan.jobs if job.stage == "diffusion"] == [[0]]
     with_dsi = Report(tmp_path, ["validation"]).cells(with_winners=True)[1]
     assert with_dsi["trials"][0]["dsi"]["test"]["denoiser_calls"] == 2 * 4
+
+
+@pytest.mark.parametrize("base", ["epsilon"], indirect=True)
+@pytest.mark.parametrize("where", ["folder", "hub"])
+def test_fp16_weights_alone_load(base, where, tmp_path, monkeypatch):
+    folder = cached_repository(monkeypatch, tmp_path, "lab/half") if where == "hub" else tmp_path / "half"
+    pipeline = StableDiffusionImg2ImgPipeline.from_pretrained(base)
+    for network in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
+        network.half()
+    pipeline.save_pretrained(folder, variant="fp16")
+    assert not (folder / UNET_FILE).exists()
+    for network in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
+        network.float()
+    model = "lab/half" if where == "hub" else str(folder)
+    (denoiser,) = load_denoisers(StableDiffusionSettings.parse(settings_for(model)), {"a": model}, CPU).values()
+    assert_agrees_with(pipeline, denoiser, monkeypatch)
+    before = denoiser_checksum(model)
+    (folder / "unet/diffusion_pytorch_model.fp16.safetensors").write_bytes(b"other")
+    assert denoiser_checksum(model) != before
+
+
+@pytest.mark.parametrize("base", ["epsilon"], indirect=True)
+def test_slices_batches_and_fp16_leave_a_transfer_as_it_is(base, monkeypatch):
+    settings, images = StableDiffusionSettings.parse(settings_for(base)), torch.rand(5, 3, 16, 16)
+    denoiser, halved = (load_denoisers(settings, {"a": str(base)}, own)["a"] for own in (CPU, FP16))
+    expected = sampling.Translator(denoiser)(images, 0.2)
+    assert halved.unet.dtype == torch.float16
+    torch.testing.assert_close(sampling.Translator(halved)(images, 0.2), expected, atol=2.1 / 255, rtol=0)
+
+    sizes = {"unet": [], "decoder": []}
+    for name, network in (("unet", denoiser.unet), ("decoder", denoiser._base.vae.decoder)):
+        network.register_forward_pre_hook(lambda _, inputs, name=name: sizes[name].append(len(inputs[0])))
+    monkeypatch.setattr(stable_diffusion, "_AUTOENCODER_PIXELS", 2 * 16**2)
+    sliced = sampling.Translator(denoiser, batch_size=3)(images, 0.2)
+    assert sizes == {"unet": [3] * 4 + [2] * 4, "decoder": [2, 1, 2]}
+    torch.testing.assert_close(sliced, expected, atol=1.1 / 255, rtol=0)
+
+
+@pytest.mark.parametrize("base", ["epsilon"], indirect=True)
+def test_a_fit_in_fp16_follows_one_in_fp32(base, tmp_path):
+    settings = StableDiffusionSettings.parse(settings_for(base, steps=3, lr=1e-2, lora_rank=2, batch_size=2))
+    samples, gradients = torch.randn(4, 4, 8, 8, generator=torch.Generator().manual_seed(0)), []
+    for hardware in (CPU, FP16):
+        torch.manual_seed(0)
+        denoiser = stable_diffusion.new_stable_diffusion(settings, hardware)
+        Fitter(denoiser, settings, samples.__getitem__, 4).run(0, Snapshots(tmp_path, 1e9))
+        gradients.append(torch.cat([own.grad.flatten() for own in denoiser.unet.parameters() if own.requires_grad]))
+    assert 0 < (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked", "native", "expected"),
+    [
+        ("stable_diffusion", "auto", False, "fp16"),
+        ("stable_diffusion", "auto", True, "bf16"),
+        ("stable_diffusion", "fp32", False, "fp32"),
+        ("ddpm", "auto", False, "fp32"),
+    ],
+)
+def test_only_stable_diffusion_on_a_card_without_bf16_takes_fp16(kind, asked, native, expected, monkeypatch):
+    monkeypatch.setattr(precision, "choose_hardware", lambda _: Hardware(torch.device("cuda"), bf16=native))
+    settings = Variant.parse({"denoiser": {"kind": kind}}).denoiser
+    assert precision.denoiser_hardware(settings, asked).precision == expected
+
+
+@pytest.mark.parametrize("read_data", [True, False])
+def test_sdxl_is_refused_at_planning(images, tmp_path, read_data):
+    (tmp_path / "xl/unet").mkdir(parents=True)
+    (tmp_path / "xl/unet/config.json").write_text(json.dumps({"addition_embed_type": "text_time"}))
+    sweep = tiny_sweep(images, tmp_path / "out", dsi={"sd": {"denoiser": settings_for(tmp_path / "xl")}})
+    with pytest.raises(UserError, match="is Stable Diffusion XL"):
+        plan_sweep(sweep, read_data=read_data)

@@ -52,6 +52,7 @@ def test_of_a_repository_exactly_what_is_read_counts_and_is_needed(snapshot, nam
     assert (denoiser_checksum("lab/model") != before) == (name in READ)
     if name in READ:
         (snapshot / name).unlink()
+        (snapshot / "unet/diffusion_pytorch_model.fp16.safetensors").unlink()
         with pytest.raises(UserError, match="only part of it is cached"):
             denoiser_checksum("lab/model")
 

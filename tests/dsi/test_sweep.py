@@ -15,7 +15,8 @@ from oodbench.compute import interruption
 from oodbench.core import layout, progress
 from oodbench.core.errors import UserError
 from oodbench.diffusion.sampling import Translator
-from oodbench.dsi import DSI, transferring
+from oodbench.dsi import DSI, cached_translators, selected
+from oodbench.dsi.logit_blocks import LogitBlock
 from oodbench.dsi.scoring import explore
 from oodbench.jobs import read_sweep
 from oodbench.jobs.planner import plan_sweep
@@ -113,7 +114,7 @@ def test_k_0_scores_what_training_recorded(finished):
 
 
 def test_k_0_alone_loads_no_denoiser(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(transferring, "load_denoisers", None)
+    monkeypatch.setattr(selected, "load_denoisers", None)
     run_here(dsi_sweep(images, tmp_path, n_hparams=1, dsi={"off": {"denoiser": {"kind": "exact"}, "threshold": 0}}))
     assert len({cell["mean"] for cell in Report(tmp_path, ["oracle"]).cells()}) == 1
     assert not (tmp_path / layout.TRANSFER_CACHE).exists()
@@ -162,7 +163,7 @@ def test_groups_leave_the_test_domain_out():
 
 
 def test_shards_and_interruptions_change_no_result(finished, images, tmp_path, monkeypatch, transfers):
-    monkeypatch.setattr(transferring, "BLOCK_SIZE", 8)
+    monkeypatch.setattr(cached_translators, "BLOCK_SIZE", 8)
     reports = iter(range(1, 10**6))
     monkeypatch.setattr(progress, "listeners", [lambda _: next(reports) % 7 or interruption.request()])
     sweep, stops = (
@@ -187,7 +188,7 @@ def test_records_agree_with_the_class_on_the_same_pictures(finished, images):
     (cell,) = (c for c in Report(finished, ["validation"]).cells(with_winners=True) if c["dsi"] == "exact")
     dsi = DSI.from_sweep(finished, dsi="exact")
     assert dsi.setting.model_dump() == cell["trials"][0]["dsi"]["setting"]
-    block = transferring.LogitBlock.load(next(finished.glob("transfer/*/test-2-0.safetensors")))
+    block = LogitBlock.load(next(finished.glob("transfer/*/test-2-0.safetensors")))
     paths = np.array(sorted(images.glob("c/*/*")))[block.indices]
     pictures = torch.stack([torch.tensor(np.array(Image.open(path))) for path in paths]).permute(0, 3, 1, 2) / 255
     before = dsi.classifier(pictures).argmax(dim=1).cpu() == block.labels

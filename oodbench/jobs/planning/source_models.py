@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from oodbench.core.errors import UserError, unknown
-from oodbench.diffusion.weights import denoiser_checksum
-from oodbench.dsi.settings import ORIGINAL, SOURCES, Cascade, Variant
+from oodbench.diffusion.weights import denoiser_checksum, refuse_sdxl
+from oodbench.dsi.settings import CHANGE_NO_RESULT, ORIGINAL, SOURCES, Cascade, Variant
 from oodbench.jobs.planning.dataset_plan import DatasetPlan
 from oodbench.jobs.planning.holdouts import Holdout, indices
 
@@ -47,9 +47,8 @@ class SourceModels:
 
     def determinants(self) -> list[Any]:
         """What the variant's results depend on, whatever their row, target and trial."""
-        settings = self.variant.model_dump(
-            exclude_defaults=True, exclude={"denoiser", "models", "shards", "exhaustive"}
-        )
+        left_out = {"denoiser", "models", "exhaustive", *CHANGE_NO_RESULT}
+        settings = self.variant.model_dump(exclude_defaults=True, exclude=left_out)
         return [settings, self.denoiser_determinants(), self.given]
 
     def _whole_groups(self) -> dict[str, list[int]]:
@@ -76,6 +75,7 @@ class SourceModels:
         return whole
 
     def _checksum(self, model: str) -> str:
+        refuse_sdxl(Path(model), model)  # A dry run can tell too, where it is a folder.
         return denoiser_checksum(model) if self._plan.read_data else model
 
 

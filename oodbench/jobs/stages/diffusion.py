@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from oodbench.core.errors import UserError
 from oodbench.core.hashing import seed_hash
 from oodbench.datasets import Dataset
-from oodbench.diffusion.settings import MAX_EXACT_BYTES, DenoiserSettings, FitSpec
+from oodbench.diffusion.settings import MAX_EXACT_BYTES, DDPMSettings, DenoiserSettings, FitSpec
 from oodbench.diffusion.weights import denoiser_checksum
 from oodbench.jobs.graph import Job
 from oodbench.jobs.planning.dataset_plan import DatasetPlan
@@ -17,7 +17,10 @@ from oodbench.jobs.stages.prepare import PREPARE
 
 _STABLE_DIFFUSION_BYTES = 3_440_000_000
 _LORA_BYTES_PER_RANK = 800_000
-_UNET_BYTES = {"small": 4_000_000, "paper": 143_000_000}
+_CIFAR_10_UNET_BYTES = 143_000_000
+_PIXEL_BYTES_PER_LATENT_BYTE = 6
+"""8 x 8 RGB pixels become a mean and a deviation of four floats each."""
+_IN_SPLIT = 0.8
 
 
 class Diffusion(Stage[FitSpec]):
@@ -63,6 +66,11 @@ def _check(plan: DatasetPlan, denoiser: DenoiserSettings, source: str, n_images:
         raise UserError(
             f"a ddpm of {len(denoiser.widths)} widths cannot halve {size} pixels evenly; set its image_size"
         )
+    if denoiser.kind == "ddpm" and denoiser.crop:
+        if denoiser.crop > size:
+            raise UserError(f"a crop of {denoiser.crop} pixels is larger than the images, which have {size}")
+        if not denoiser.pretrained and denoiser.crop % 2 ** (len(denoiser.widths) - 1):
+            raise UserError(f"a ddpm of {len(denoiser.widths)} widths cannot halve a crop of {denoiser.crop} evenly")
     stored = n_images * size**2 * dataset.channels
     if denoiser.kind == "exact" and stored * (1 - plan.sweep.holdout_fraction) > MAX_EXACT_BYTES:
         raise UserError(
@@ -72,11 +80,23 @@ def _check(plan: DatasetPlan, denoiser: DenoiserSettings, source: str, n_images:
 
 def _model_bytes(spec: FitSpec, dataset: Dataset) -> int:
     denoiser = spec.denoiser
+    pixels = int(_IN_SPLIT * pixel_bytes(dataset, spec.envs, denoiser.image_size))
     if denoiser.kind == "exact":
-        return pixel_bytes(dataset, spec.envs, denoiser.image_size)
+        return pixels
     if denoiser.kind == "ddpm":
-        return _UNET_BYTES["paper" if denoiser.pretrained else denoiser.preset]
-    return _LORA_BYTES_PER_RANK * denoiser.lora_rank if denoiser.lora_rank else _STABLE_DIFFUSION_BYTES
+        return _CIFAR_10_UNET_BYTES if denoiser.pretrained else 4 * _unet_weights(denoiser)
+    unet = _LORA_BYTES_PER_RANK * denoiser.lora_rank if denoiser.lora_rank else _STABLE_DIFFUSION_BYTES
+    return unet + pixels // _PIXEL_BYTES_PER_LATENT_BYTE
+
+
+def _unet_weights(settings: DDPMSettings) -> int:
+    """Its 3 x 3 convolutions, which hold nearly all of them."""
+    widths, layers = settings.widths, settings.layers_per_block
+    inputs, outputs = [widths[0], *widths[:-1]], [*widths[1:], widths[-1]]
+    levels = zip(inputs, widths, outputs, strict=True)
+    residual = sum(width * (2 * finer + coarser + 5 * layers * width) for finer, width, coarser in levels)
+    resampling = sum(width**2 for width in (*widths[:-1], *widths[1:]))
+    return 9 * (residual + resampling + 4 * widths[-1] ** 2)
 
 
 DIFFUSION = Diffusion()

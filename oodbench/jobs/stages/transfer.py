@@ -1,16 +1,22 @@
 """Transferring one shard of a cell's images, and storing the selected classifier's logits for them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product
+from typing import Any
 
 from oodbench.datasets import Dataset
 from oodbench.diffusion.weights import denoiser_checksum
 from oodbench.dsi.options import Options
+from oodbench.dsi.settings import Variant
 from oodbench.jobs.graph import Job
 from oodbench.jobs.planning.source_models import SourceModels
 from oodbench.jobs.planning.trial_plan import Cell, TrialPlan
-from oodbench.jobs.stages.base import Stage, Work, pixel_bytes, refuse_changed
+from oodbench.jobs.stages.base import Stage, Work, refuse_changed
 from oodbench.jobs.stages.posthoc import PosthocSpec, describe
 from oodbench.jobs.stages.select import selected_models
+
+_LOGIT_BYTES = 40
+"""Of one image, with ten classes."""
 
 
 class TransferSpec(PosthocSpec):
@@ -48,19 +54,46 @@ class Transfer(Stage[TransferSpec]):
             given.append((options.variant.denoiser.pretrained, spec.pretrained or ""))
         for model, checksum in given:
             refuse_changed(f"the weights of {model}", denoiser_checksum(model), checksum)
-        transfers = Transfers(options, work.root, work.data, spec.protocol, spec.train_envs)
         for pick in selected_models(work.root, spec.selection, "picked"):
-            transfers.classify_shard(pick, spec.portions(work), spec.shard, start=int(work.job.id, 16))
+            transfers = Transfers(options, work.root, work.data, spec.protocol, spec.train_envs, pick)
+            transfers.classify_shard(spec.portions(work), spec.shard, start=int(work.job.id, 16))
 
     def disk_bytes(self, specs: Sequence[TransferSpec], dataset: Dataset) -> int:
-        """All rows share the transfers. This counts a whole target once for each source model."""
-        sizes: dict[tuple[str, int], int] = {}
+        """All rows share the transfers. It counts each image at each start time, as a gate's verdicts are unknown."""
+        stored: dict[tuple[Any, ...], int] = {}
         for spec in specs:
-            side = spec.options["variant"]["denoiser"].get("image_size")
-            sizes |= {
-                (model, spec.target): pixel_bytes(dataset, [spec.target], side) for _, model in spec.options["sources"]
-            }
-        return sum(sizes.values())
+            options = Options.parse(spec.options)
+            variant, times = options.variant, options.variant.transfer_times(options.names)
+            counts = _image_counts(spec, variant, dataset)
+            transfer = (variant.denoiser.image_size or dataset.image_size) ** 2 * dataset.channels
+            for (images, count), (_, model), time in product(counts.items(), options.sources, times):
+                stored[images, model, time, variant.sampler] = count * transfer
+            logits = _LOGIT_BYTES * (1 + len(times) * len(options.sources))
+            stored[spec.selection, spec.name] = sum(counts.values()) * logits
+        return sum(stored.values())
+
+
+def _image_counts(spec: TransferSpec, variant: Variant, dataset: Dataset) -> dict[tuple[str, int], int]:
+    """By part and domain, of the images that the job may transfer."""
+    protocol, sizes = spec.protocol, dict(enumerate(dataset.expected_sizes))
+    held_out, counts = protocol.holdout_fraction, {}
+
+    def add(part: str, envs: Iterable[int], share: float, limit: int | None) -> None:
+        for env in envs:
+            counts[part, env] = min(int(share * sizes.get(env, 0)), limit or sizes.get(env, 0))
+
+    for part in spec.parts:
+        if part == "test" and spec.target is not None:
+            add(part, [spec.target], 1 - held_out, protocol.max_test_images)
+        elif part == "test_out" and spec.target is not None:
+            add(part, [spec.target], held_out, protocol.max_validation_images)
+        elif part == "validation_domain":
+            add(part, protocol.validating_envs, 1, protocol.max_validation_images)
+        else:
+            add(part, spec.train_envs, held_out, protocol.max_validation_images)
+    if variant.align:
+        add("training", spec.train_envs, 1 - held_out, -(-variant.align_images // len(spec.train_envs)))
+    return counts
 
 
 TRANSFER = Transfer()
