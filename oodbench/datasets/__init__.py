@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from oodbench.core.errors import UserError
+from oodbench.datasets import builtin
 from oodbench.datasets.base import DATASETS, Contents, Dataset, DatasetRef, Domain
-from oodbench.datasets.builtin import cdsprites, imagenet, mnist, published
 from oodbench.datasets.reading.folders import ImageFolder, OwnFolder
+from oodbench.datasets.reading.lists import Lists, list_files
 from oodbench.datasets.reading.manifest import Manifest
 
 __all__ = [
@@ -15,11 +16,8 @@ __all__ = [
     "DatasetRef",
     "Domain",
     "ImageFolder",
-    "cdsprites",
-    "imagenet",
-    "mnist",
+    "builtin",
     "open_dataset",
-    "published",
 ]
 
 
@@ -31,7 +29,17 @@ def open_dataset(ref: DatasetRef) -> Dataset:
     for place in places:
         if place.exists():
             located = ref.model_copy(update={"name": str(place.absolute())})
-            return OwnFolder(located) if place.is_dir() else Manifest(located)
+            return _open_folder(located) if place.is_dir() else Manifest(located)
     if len(Path(ref.name).parts) > 1 or Path(ref.name).suffix:
         raise UserError(f"dataset {ref.name} does not exist")
     raise DATASETS.unknown(ref.name).hinted(f"There is no folder {ref.name} either.")
+
+
+def _open_folder(ref: DatasetRef) -> Dataset:
+    """Domain folders count before lists that lie beside them, unless the options are those of lists."""
+    try:
+        return Lists(ref) if "replace_prefix" in ref.options else OwnFolder(ref)
+    except UserError:
+        if not list_files(Path(ref.name)):
+            raise
+    return Lists(ref)

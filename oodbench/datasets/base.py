@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,6 +20,8 @@ from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
 from oodbench.hparams import Space
 
 UNUSED, TRAIN, VALIDATION, TEST = range(-1, 3)
+_MAX_SUMMARISED_DOMAINS = 20
+_WHOLE_NUMBER = re.compile(r"([-+]?\d{1,100})(?:\.0+|,00?)?")
 
 
 class Caution(Settings):
@@ -29,9 +32,18 @@ class Caution(Settings):
     """It concerns only cells that test on this domain."""
     source: int | None = None
     """It concerns only cells that train on this domain."""
+    training: str | None = None
+    """It concerns only cells whose training domains have this `training_key`."""
 
     def concerns(self, train_envs: Sequence[int], target: int | None) -> bool:
-        return self.target in (None, target) and self.source in (None, *train_envs)
+        if self.target not in (None, target) or self.source not in (None, *train_envs):
+            return False
+        return self.training is None or self.training == training_key(train_envs)
+
+
+def training_key(train_envs: Sequence[int]) -> str:
+    """Short, however many domains there are."""
+    return digest(sorted(train_envs))[:8]
 
 
 class DatasetRef(Settings):
@@ -60,7 +72,7 @@ class Domain:
     stated_split: np.ndarray | None = None
     """Each image's TRAIN, VALIDATION, TEST or UNUSED, where the data comes with a split."""
     checksums: np.ndarray | None = None
-    """Each image's file's, as 16 bytes."""
+    """Each image's file's, cut to an int64."""
     subjects: np.ndarray | None = None
     """Each image's subject, as a number that means the same in every domain; -1 for none."""
     bundles: np.ndarray | None = None
@@ -84,14 +96,22 @@ class Contents:
     cautions: Sequence[Caution] = ()
     groups: Sequence[str] = ()
     """The names of the subpopulations, for the worst-group metric."""
+    bit_depth: int = 16
+    """How many bits of its 16-bit files are in use. Pictures to predict must be decoded with it."""
 
     def summary(self, name: str) -> str:
+        if len(self.domains) > _MAX_SUMMARISED_DOMAINS:
+            counts = [len(domain) for domain in self.domains]
+            spread = f"{len(counts)} domains of {min(counts):,} to {max(counts):,}"
+            return f"{name}: {len(self.classes)} classes; {sum(counts):,} images in {spread}"
         sizes = ", ".join(f"{domain.name} {len(domain):,}" for domain in self.domains)
         return f"{name}: {len(self.classes)} classes; {sizes}"
 
 
 class DatasetOptions(Settings):
     image_size: int | None = Field(None, ge=8, le=1024)
+    bit_depth: int | None = Field(None, ge=8, le=16)
+    """Of the data in 16-bit files. By default it follows from the brightest value in the dataset."""
 
 
 class Dataset:
@@ -134,14 +154,27 @@ class Dataset:
         return Path(self.ref.data_dir)
 
     def domain_index(self, domain: int | str) -> int:
-        """A number is a position, unless there is no such position; text is a name."""
-        if isinstance(domain, int) and 0 <= domain < len(self.domain_names):
+        """Text is a name. A number is a position, unless there is no such position or the domains are numbered."""
+        by_name, by_number = self._domain_lookup
+        if isinstance(domain, int) and 0 <= domain < len(self.domain_names) and not self._is_numbered:
             return domain
-        for names in (self.domain_names, self.abbreviations):
-            keys = [name_key(name) for name in names]
-            if name_key(str(domain)) in keys:
-                return keys.index(name_key(str(domain)))
-        raise unknown(f"{self.name} domain", domain, self.domain_names)
+        found = by_name.get(name_key(str(domain)), by_number.get(domain) if isinstance(domain, int) else None)
+        if found is None:
+            error = unknown(f"{self.name} domain", domain, self.domain_names)
+            is_number = isinstance(domain, int) and self._is_numbered
+            raise error.hinted("Domains are named by numbers here, so a number is no position.") if is_number else error
+        return found
+
+    @cached_property
+    def _domain_lookup(self) -> tuple[dict[str, int], dict[int, int]]:
+        by_name = {name_key(n): env for names in (self.abbreviations, self.domain_names) for env, n in enumerate(names)}
+        numbers = [whole_number(name) for name in self.domain_names]
+        return by_name, {number: env for env, number in enumerate(numbers) if number is not None}
+
+    @cached_property
+    def _is_numbered(self) -> bool:
+        """Whether some number is one domain's name and another's position."""
+        return any(0 <= n < len(self.domain_names) and n != env for n, env in self._domain_lookup[1].items())
 
 
 DATASETS: Registry[Dataset] = Registry("dataset")
@@ -154,6 +187,7 @@ def generated_fingerprint(dataset: Dataset, inputs: str, parameters: dict[str, A
     return digest(inputs, changes, code) if changes or code else inputs
 
 
+@lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
     """Equal for the spellings of one name: `Real World`, `real_world`, `RealWorld`.
 
@@ -161,6 +195,15 @@ def name_key(name: str) -> str:
     """
     folded = unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
     return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W_])", "", folded)
+
+
+def whole_number(name: str) -> int | None:
+    """Of `7`, `007` or `7.0`."""
+    return int(found[1]) if (found := _WHOLE_NUMBER.fullmatch(name)) else None
+
+
+def some_of(names: Sequence[str], limit: int = 3) -> str:
+    return ", ".join(names[:limit]) + f" and {len(names) - limit:,} more" * (len(names) > limit)
 
 
 def refuse_twins(kind: str, names: Iterable[str]) -> None:

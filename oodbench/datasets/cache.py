@@ -3,12 +3,14 @@
 Both ways give the same pixels.
 """
 
+import errno
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import numpy as np
 from filelock import FileLock
@@ -40,11 +42,46 @@ def fits(view_bytes: int, free_disk: float) -> bool:
     return 3 * view_bytes <= min(memory_bytes(), free_disk)
 
 
+def is_writable(folder: Path) -> bool:
+    """Makes the folder. A colleague's cache may be read-only; what it lacks is then read from the data."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS):
+            raise
+    return os.access(folder, os.W_OK)
+
+
+@contextmanager
+def filling(lock: Path, paths: Sequence[Path]) -> Iterator[dict[Path, BinaryIO]]:
+    """An open file for each path that is still missing.
+
+    The lock only spares work: on some file systems it does not reach other nodes.
+    """
+    with FileLock(lock), ExitStack() as stack:
+        yield {path: stack.enter_context(_written_once(path)) for path in paths if not path.exists()}
+
+
+class _Overtaken(Exception):
+    pass
+
+
+@contextmanager
+def _written_once(path: Path) -> Iterator[BinaryIO]:
+    """Replacing the file that another node wrote meanwhile would, on NFS, break that node's memory map."""
+    with suppress(_Overtaken), whole(path) as scratch:
+        with scratch.open("wb") as file:
+            yield file
+        if path.exists():
+            raise _Overtaken
+
+
 class ImageCache:
     def __init__(self, dataset: Dataset, contents: Contents) -> None:
         self._folder = Path(dataset.ref.cache_dir, "images")
-        self._folder.mkdir(parents=True, exist_ok=True)
-        remove_abandoned(self._folder)
+        self._is_writable = is_writable(self._folder)
+        if self._is_writable:
+            remove_abandoned(self._folder)
         self._channels = dataset.channels
         self._image_size = dataset.image_size
         self._n_images = sum(map(len, contents.domains))
@@ -67,7 +104,8 @@ class ImageCache:
         elif not checked.exists():
             for _ in self._decode_all(domain, []):
                 pass
-            write_text(checked, "")
+            if self._is_writable:
+                write_text(checked, "")
 
     def decode(self, domain: Domain, indices: np.ndarray, sides: Sequence[int]) -> list[np.ndarray]:
         views = [np.empty((len(indices), side, side, self._channels), np.uint8) for side in sides]
@@ -86,22 +124,20 @@ class ImageCache:
         return self._folder / f"{domain.fingerprint}-{self._image_size}-{side}.npy"
 
     def _fits(self, side: int) -> bool:
-        return fits(self._n_images * side * side * self._channels, shutil.disk_usage(self._folder).free)
+        view_bytes = self._n_images * side * side * self._channels
+        return self._is_writable and fits(view_bytes, shutil.disk_usage(self._folder).free)
 
     def _store(self, domain: Domain, sides: Sequence[int]) -> None:
-        with FileLock(self._folder / f"{domain.fingerprint}.lock"), ExitStack() as stack:
-            missing = [side for side in sides if not self._path(domain, side).exists()]
-            if not missing:
-                return
-            files = []
-            for side in missing:
-                # Plain writes report a full disk; writing through a memory map would crash.
-                file = stack.enter_context(stack.enter_context(whole(self._path(domain, side))).open("wb"))
-                shape = (len(domain), side, side, self._channels)
+        side_of = {self._path(domain, side): side for side in sides}
+        if all(path.exists() for path in side_of):
+            return
+        with filling(self._folder / f"{domain.fingerprint}.lock", list(side_of)) as files:
+            # Plain writes report a full disk; writing through a memory map would crash.
+            for path, file in files.items():
+                shape = (len(domain), side_of[path], side_of[path], self._channels)
                 np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
-                files.append(file)
-            for views in self._decode_all(domain, missing):
-                for file, view in zip(files, views, strict=True):
+            for views in self._decode_all(domain, [side_of[path] for path in files]) if files else ():
+                for file, view in zip(files.values(), views, strict=True):
                     file.write(view.data)
 
     def _decode_all(self, domain: Domain, sides: Sequence[int]) -> Iterator[list[np.ndarray]]:

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from oodbench.datasets.base import Contents, Dataset
+from oodbench.datasets.base import TEST, Contents, Dataset
 from oodbench.datasets.cache import ImageCache, Images
-from oodbench.datasets.splits import Split, Splits, split_domains
+from oodbench.datasets.splits import Split, Splits, divide, split_domain, split_domains
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,20 @@ class TrialData:
     def test_split(self, env: int) -> Split:
         """Of a domain that is tested on: the scored images, and those that the oracle reads."""
         return self._splits[env].tested
+
+    def tested_images(self, env: int) -> np.ndarray:
+        """Of a domain that is tested on: all that some trial may score."""
+        stated, split = self.contents.domains[env].stated_split, self.test_split(env)
+        return split.inside if stated is not None and TEST in stated else np.concatenate(split)
+
+    def adaptation_split(self, env: int, fraction: float) -> Split:
+        """Of the scored images: those that stay so, and those that domain adaptation sees unlabelled.
+
+        As in DomainBed, they are split again with the same seed.
+        """
+        inside = self.test_split(env).inside
+        order = split_domain(len(inside), env, self.trial_seed, 0).inside
+        return divide(self.contents.domains[env], inside[order], fraction)
 
     def validation_images(self, env: int) -> np.ndarray:
         """Of a domain that only validates, shuffled."""

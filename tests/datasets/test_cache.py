@@ -7,7 +7,7 @@ from torchvision.transforms import Resize
 
 from oodbench.core.errors import UserError
 from oodbench.datasets import cache
-from oodbench.datasets.reading import index
+from oodbench.datasets.reading import stored_index
 from tests.helpers import dataset, records, run_here, stamps, tiny_sweep, write_images
 
 
@@ -32,8 +32,8 @@ def test_streaming_gives_the_records_of_the_cache_and_writes_nothing_beside_the_
 
 def test_later_runs_read_no_image_file(images, tmp_path, monkeypatch):
     run_here(tiny_sweep(images, tmp_path / "first", test_envs=[0], steps=1))
-    for name in ("decode", "upright_size"):
-        monkeypatch.setattr(index, name, None)
+    for name in ("decode", "read_header"):
+        monkeypatch.setattr(stored_index, name, None)
     run_here(tiny_sweep(images, tmp_path / "second", test_envs=[1], steps=1))
     assert len(records(tmp_path / "second")) == 1
 

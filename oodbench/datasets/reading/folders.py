@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from oodbench.core.errors import UserError
-from oodbench.datasets.base import Contents, Dataset, DatasetRef, name_key, refuse_twins
+from oodbench.core.wording import counted
+from oodbench.datasets.base import DATASETS, Caution, Contents, Dataset, DatasetRef, name_key, refuse_twins, some_of
 from oodbench.datasets.reading import layouts
 from oodbench.datasets.reading.index import index_files
 
@@ -34,14 +35,21 @@ class ImageFolder(Dataset):
     def load(self, trial_seed: int) -> Contents:
         skipped: list[str] = []
         contents = index_files(self, self.list_files(skipped), skipped, self.class_spellings)
-        differences = [
-            f"{domain.name} has {len(domain):,} images, not the published {self.counts[domain.name]:,}"
-            for domain in contents.domains
-            if self.counts[domain.name] not in (None, len(domain))
+        sizes = {domain.name: len(domain) for domain in contents.domains}
+        return replace(contents, differences=self.differences_of(sizes, len(contents.classes)))
+
+    @classmethod
+    def differences_of(cls, sizes: Mapping[str, int], n_classes: int) -> list[str]:
+        """How a copy with so many images in each domain differs from the published dataset."""
+        differences = [f"{name} is missing" for name in cls.counts if name not in sizes]
+        differences += [
+            f"{name} has {size:,} images, not the published {cls.counts[name]:,}"
+            for name, size in sizes.items()
+            if cls.counts[name] not in (None, size)
         ]
-        if self.n_classes not in (None, len(contents.classes)):
-            differences.append(f"there are {len(contents.classes)} classes, not {self.n_classes}")
-        return replace(contents, differences=differences)
+        if cls.n_classes not in (None, n_classes):
+            differences.append(f"there are {n_classes} classes, not {cls.n_classes}")
+        return differences
 
     def list_files(self, skipped: list[str]) -> dict[str, layouts.FilesByClass]:
         root = self._root()
@@ -103,4 +111,27 @@ class OwnFolder(Dataset):
     def load(self, trial_seed: int) -> Contents:
         skipped = [path for stray in self._strays for path in layouts.walk_files(stray) if layouts.is_image(path)]
         scans = [layouts.scan_domain(folder, skipped) for folder in self._folders]
-        return index_files(self, dict(zip(self.domain_names, scans, strict=True)), skipped)
+        sizes = [sum(map(len, scan.values())) for scan in scans]
+        differences = self._differences(sizes, len({name_key(name) for scan in scans for name in scan}))
+        # A whole copy of a published dataset keeps DomainBed's splits, as it does when it is given by name.
+        files = dict(zip(self.domain_names, scans, strict=True))
+        contents = index_files(self, files, skipped, own=differences != [])
+        cautions = list(contents.cautions)
+        if unread := [path for path in skipped if path.lower().endswith(layouts.UNREAD_SUFFIXES)]:
+            kinds = some_of(sorted({Path(path).suffix.lower() for path in unread}))
+            cautions.append(Caution(text=f"Left out: {counted(len(unread), 'picture')} of other kinds ({kinds})"))
+        return replace(contents, differences=differences or (), cautions=cautions)
+
+    def _differences(self, sizes: Sequence[int], n_classes: int) -> list[str] | None:
+        """From the published dataset that has just these domains, or this name and more domains. None without one."""
+        found = []
+        for name in DATASETS:
+            known = DATASETS[name]
+            if not issubclass(known, ImageFolder) or not any(getattr(known, "counts", {}).values()):
+                continue
+            published = {name_key(a): d for d in known.counts for a in (d, *known.domain_aliases.get(d, ()))}
+            domains = [published.get(name_key(domain), "") for domain in self.domain_names]
+            is_named = name_key(self.name) in map(name_key, [name, *known.folder_names])
+            if all(domains) and (is_named or set(domains) == set(known.counts)):
+                found.append((not is_named, known.differences_of(dict(zip(domains, sizes, strict=True)), n_classes)))
+        return min(found, key=lambda one: (one[0], len(one[1])))[1] if found else None

@@ -1,30 +1,27 @@
-"""From lists of image files to a dataset's contents: one class map, fingerprints, a kept index."""
+"""From lists of image files to a dataset's contents: one class map, one bit depth, and the fingerprints."""
 
 import hashlib
-import os
 import unicodedata
 from collections.abc import Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import combinations
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import ArrayLike
-from tqdm import tqdm
 
-from oodbench.compute import interruption
-from oodbench.compute.machine import available_cores
 from oodbench.core.errors import UserError
-from oodbench.core.files import whole
 from oodbench.core.hashing import digest
-from oodbench.datasets.base import Contents, Dataset, Domain, name_key, refuse_twins
-from oodbench.datasets.reading.decoding import decode, upright_size
+from oodbench.core.wording import counted
+from oodbench.datasets.base import Caution, Contents, Dataset, Domain, name_key, refuse_twins, some_of
+from oodbench.datasets.reading.bundles import bundled, without_stated_leaks
+from oodbench.datasets.reading.depth import FULL_DEPTH, STATED, depth_for
 from oodbench.datasets.reading.layouts import FilesByClass
+from oodbench.datasets.reading.stored_index import IndexedFiles
 
-_FILES_PER_TASK = 256
-_ENTRY = np.dtype([("size", "<i4", 2), ("checksum", "V16")])
+_MAX_REMARKED_DOMAINS = 5
+_DARK = 8
+"""A domain is nearly black if its brightest value is this many times below the scale's."""
 
 
 @dataclass(frozen=True)
@@ -47,31 +44,40 @@ def index_listings(
     classes: Sequence[str],
     groups: Sequence[str] = (),
     skipped: Sequence[str] = (),
+    own: bool = False,
 ) -> Contents:
-    domains, remarks, checksums = [], [], {}
-    for name, listing in listings.items():
-        domain, checksums[name] = _domain(dataset, name, list(listing.paths), np.asarray(listing.labels, np.int64))
-        stated = {
-            key: np.asarray(value, np.int64)
-            for key in ("stated_split", "groups")
-            if (value := getattr(listing, key)) is not None
-        }
-        if stated:
-            domain = replace(
-                domain, fingerprint=digest(domain.fingerprint, {k: v.tolist() for k, v in stated.items()}), **stated
-            )
-        domains.append(domain)
-        if absent := [classes[label] for label in np.setdiff1d(np.arange(len(classes)), domain.labels)]:
-            remarks.append(f"{name} has no images of {', '.join(absent[:5])}{' ...' * (len(absent) > 5)}")
-    for first, second in combinations(checksums, 2):
-        if shared := len(checksums[first] & checksums[second]):
-            remarks.append(f"{first} and {second} share {shared} identical files")
-    if skipped:
-        remarks.append(f"left out {len(skipped)} files that are not images of a class, such as {skipped[0]}")
+    """Only in the user's `own` data are identical images kept on one side: published splits stay as they are."""
+    if empty := [name for name, listing in listings.items() if not len(listing.paths)]:
+        raise UserError(f"{dataset.name} has no images in {some_of(empty)}")
+    files = {name: IndexedFiles(name, one.paths, Path(dataset.ref.cache_dir)) for name, one in listings.items()}
     if len(classes) < 2:
         raise UserError(f"{dataset.name} has only one class, {classes[0]!r}")
+    brightest = {name: int(indexed.entries["brightest"].max()) for name, indexed in files.items()}
+    # One scale for the whole dataset keeps brightness comparable between images.
+    peak = max(brightest.values())
+    bit_depth = (dataset.options.bit_depth or depth_for(peak)) if peak > 0 else FULL_DEPTH
+    subjects: dict[Hashable, int] = {}
+    domains = [_domain(dataset, name, listings[name], files[name], bit_depth, subjects) for name in listings]
+    remarks = _absent_classes(domains, classes)
+    if own:
+        domains, copies = without_stated_leaks(domains)
+        if copies:
+            remarks.append(f"left out {counted(copies, 'image')} with an identical one in a later part of the split")
+    if own or subjects:
+        domains = bundled(domains, by_checksum=own)
+    domains = [_with_split_fingerprint(domain) for domain in domains]
+    if skipped:
+        remarks.append(
+            f"left out {counted(len(skipped), 'file')} outside the classes or not images, such as {skipped[0]}"
+        )
+    if bit_depth != FULL_DEPTH:
+        remarks.append(f"16-bit files are read as {bit_depth}-bit data; dataset_options.bit_depth sets that")
+    cautions = []
+    if dark := [name for name, value in brightest.items() if 0 < value * _DARK < 2**bit_depth]:
+        cautions.append(Caution(text=f"The 16-bit images of {some_of(dark)} are nearly black, read as {bit_depth}-bit"))
+    fingerprint = digest([domain.fingerprint for domain in domains], *_group_fingerprint(domains))
     return Contents(
-        classes, domains, digest([domain.fingerprint for domain in domains]), remarks=remarks, groups=groups
+        classes, domains, fingerprint, remarks=remarks, cautions=cautions, groups=groups, bit_depth=bit_depth
     )
 
 
@@ -80,72 +86,88 @@ def index_files(
     files: Mapping[str, FilesByClass],
     skipped: Sequence[str] = (),
     spellings: Sequence[str] | None = None,
+    own: bool = False,
 ) -> Contents:
     """Number the classes across all domains, and the images by class and then as listed.
 
     A published dataset passes `spellings`, its class names that are not in lower case, so that
     every copy of it has the same names in the same order.
     """
-    classes = _class_names(files, spellings)
-    label_of = {name_key(name): label for label, name in enumerate(classes)}
+    classes, label_of = class_map({domain: list(by_class) for domain, by_class in files.items()}, spellings)
     listings = {}
     for name, by_class in files.items():
-        by_label = dict(sorted((label_of[name_key(key)], paths) for key, paths in by_class.items()))
+        by_label = dict(sorted((label_of[key], paths) for key, paths in by_class.items()))
         labels = np.repeat(list(by_label), [len(paths) for paths in by_label.values()])
         listings[name] = Listing([path for paths in by_label.values() for path in paths], labels)
-    return index_listings(dataset, listings, classes, skipped=skipped)
+    return index_listings(dataset, listings, classes, skipped=skipped, own=own)
 
 
-def _class_names(files: Mapping[str, FilesByClass], spellings: Sequence[str] | None) -> list[str]:
+def class_map(
+    written: Mapping[str, Sequence[str]], spellings: Sequence[str] | None = None
+) -> tuple[list[str], dict[str, int]]:
+    """From each domain's class names as written: the classes, and the label for each written name."""
+    for domain, own_names in written.items():
+        refuse_twins(f"{domain} classes", own_names)
+    keys = {name: name_key(name) for own_names in written.values() for name in own_names}
     names: dict[str, str] = {}
-    for domain, by_class in files.items():
-        refuse_twins(f"{domain} classes", by_class)
-        for name in by_class:
-            names.setdefault(name_key(name), unicodedata.normalize("NFC", name))
+    for name, key in keys.items():
+        names.setdefault(key, unicodedata.normalize("NFC", name))
     if spellings is None:
-        return [names[key] for key in sorted(names)]
-    known = {name_key(name): name for name in spellings}
-    return sorted(known.get(key, name.lower()) for key, name in names.items())
+        classes = [names[key] for key in sorted(names)]
+    else:
+        known = {name_key(name): name for name in spellings}
+        classes = sorted(known.get(key, name.lower()) for key, name in names.items())
+    label_of = {name_key(name): label for label, name in enumerate(classes)}
+    return classes, {name: label_of[key] for name, key in keys.items()}
 
 
-def _domain(dataset: Dataset, name: str, paths: list[str], labels: np.ndarray) -> tuple[Domain, set[bytes]]:
-    stamps = np.fromiter((_stamp(os.stat(path)) for path in paths), np.dtype((np.int64, 3)), len(paths))
-    signature = hashlib.sha256(os.fsencode("\0".join(paths)) + stamps.tobytes()).hexdigest()[:20]
-    entries = _kept_index(Path(dataset.ref.cache_dir, "index", f"{signature}.npy"), name, paths)
-    fingerprint = hashlib.sha256(entries["checksum"].tobytes() + labels.astype("<i8").tobytes()).hexdigest()
-
-    def read(image: int) -> np.ndarray:
-        with open(paths[image], "rb") as file:
-            # Otherwise new pixels could be cached or scored under the old fingerprint.
-            if _stamp(os.fstat(file.fileno())) != tuple(stamps[image]):
-                raise UserError(f"{paths[image]} changed after it was indexed; launch again")
-            return decode(file.read(), paths[image], dataset.image_size)
-
-    return Domain(name, labels, fingerprint[:20], read, entries["size"], paths), set(entries["checksum"].tolist())
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _kept_index(path: Path, name: str, paths: list[str]) -> np.ndarray:
-    """Each file's size in pixels and checksum. Files are read again only when a stamp changes."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            tasks = [paths[start : start + _FILES_PER_TASK] for start in range(0, len(paths), _FILES_PER_TASK)]
-            with ThreadPoolExecutor(available_cores()) as pool:
-                done = tqdm(pool.map(_entries, tasks), f"Indexing {name}", len(tasks), leave=False, disable=None)
-                entries = np.concatenate(list(done))
-            with whole(path) as scratch, scratch.open("wb") as file:
-                np.save(file, entries)
-    return np.load(path)
+def _domain(
+    dataset: Dataset, name: str, listing: Listing, files: IndexedFiles, bit_depth: int, subjects: dict[Hashable, int]
+) -> Domain:
+    labels, entries = np.asarray(listing.labels, np.int64), files.entries
+    checksums = entries["checksum"].tobytes()
+    fingerprint = hashlib.sha256(checksums + labels.astype("<i8").tobytes()).hexdigest()[:20]
+    if STATED in entries["brightest"] or (bit_depth != FULL_DEPTH and entries["brightest"].any()):
+        fingerprint = digest(fingerprint, bit_depth)
+    numbers = None
+    if listing.subjects is not None:
+        numbers = np.array([-1 if who == "" else subjects.setdefault(who, len(subjects)) for who in listing.subjects])
+    return Domain(
+        name,
+        labels,
+        fingerprint,
+        partial(files.pixels, image_size=dataset.image_size, bit_depth=bit_depth),
+        entries["size"],
+        paths=listing.paths,
+        groups=None if listing.groups is None else np.asarray(listing.groups, np.int64),
+        stated_split=None if listing.stated_split is None else np.asarray(listing.stated_split, np.int64),
+        checksums=np.frombuffer(checksums, "<i8")[::2],
+        subjects=numbers,
+    )
 
 
-def _entries(paths: list[str]) -> np.ndarray:
-    interruption.check()
-    rows = []
-    for path in paths:
-        data = Path(path).read_bytes()
-        rows.append((upright_size(data, path), hashlib.sha256(data).digest()[:16]))
-    return np.array(rows, _ENTRY)
+def _with_split_fingerprint(domain: Domain) -> Domain:
+    columns = {"stated_split": domain.stated_split, "bundles": domain.bundles}
+    deciding = {name: _checksum(column) for name, column in columns.items() if column is not None}
+    return replace(domain, fingerprint=digest(domain.fingerprint, deciding)) if deciding else domain
+
+
+def _group_fingerprint(domains: Sequence[Domain]) -> list[str]:
+    """Which images share a group decides the worst group's score. What the groups are called does not."""
+    groups = np.concatenate([np.full(len(d), -1) if d.groups is None else d.groups for d in domains])
+    if groups.max() < 0:
+        return []
+    _, firsts, positions, _ = np.unique_all(groups)
+    return [_checksum(np.where(groups < 0, -1, firsts[positions]))]
+
+
+def _checksum(column: np.ndarray) -> str:
+    return hashlib.sha256(column.astype("<i8").tobytes()).hexdigest()
+
+
+def _absent_classes(domains: Sequence[Domain], classes: Sequence[str]) -> list[str]:
+    absent = {d.name: np.flatnonzero(np.bincount(d.labels, minlength=len(classes)) == 0) for d in domains}
+    absent = {name: labels for name, labels in absent.items() if len(labels)}
+    if len(absent) > _MAX_REMARKED_DOMAINS:
+        return [f"{len(absent)} of the {len(domains)} domains lack some classes"]
+    return [f"{name} has no images of {some_of([classes[i] for i in labels])}" for name, labels in absent.items()]

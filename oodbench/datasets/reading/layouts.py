@@ -8,12 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from oodbench.core.errors import UserError
-from oodbench.datasets.base import name_key
+from oodbench.datasets.base import TEST, TRAIN, VALIDATION, name_key
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+UNREAD_SUFFIXES = (".gif", ".jfif", ".jpe", ".jp2", ".avif", ".heic", ".heif", ".dcm")
+"""Pictures too, so a table says when some were left out."""
 MAX_NESTING = 4
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
-SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "crossval", "test", "testing", "full"}
+PART_NAMED = {
+    **dict.fromkeys(["train", "training"], TRAIN),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "crossval"], VALIDATION),
+    **dict.fromkeys(["test", "testing"], TEST),
+}
+SPLIT_NAMES = {*PART_NAMED, "full"}
+_WRAPPER_NAMES = {"images", "image", "imgs"}
 
 FilesByClass = dict[str, list[str]]
 
@@ -59,11 +67,12 @@ def _refuse_dead_link(entry: os.DirEntry[str]) -> None:
 
 
 def has_classes(folder: Path) -> bool:
-    return any(is_image(path) for child in subfolders(folder) for path in walk_files(child))
+    return _hold_images(subfolders(folder))
 
 
 def scan_domain(folder: Path, skipped: list[str]) -> FilesByClass:
     """Images by class folder name. Files that are left out are added to `skipped`."""
+    folder = _unwrapped(folder)
     first, *others = _split_folders(folder) or [folder]
     found = _scan_classes(first, skipped)
     for split in others:
@@ -74,6 +83,19 @@ def scan_domain(folder: Path, skipped: list[str]) -> FilesByClass:
     if not found:
         raise UserError(f"{folder} has no class folders with images")
     return found
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Office-31 has its classes in `domain/images`."""
+    children = subfolders(folder)
+    for child in children:
+        if child.name.lower() in _WRAPPER_NAMES and has_classes(child) and not _hold_images(children, but=[child]):
+            return child
+    return folder
+
+
+def _hold_images(folders: Sequence[Path], but: Sequence[Path] = ()) -> bool:
+    return any(is_image(path) for folder in folders if folder not in but for path in walk_files(folder))
 
 
 def _scan_classes(folder: Path, skipped: list[str]) -> FilesByClass:
@@ -98,7 +120,7 @@ def _split_folders(folder: Path) -> list[Path]:
     """Dassl's `train`, `val` and `test` inside a domain. `full` repeats some or all of them, and comes first."""
     children = subfolders(folder)
     splits = [child for child in children if child.name.lower() in SPLIT_NAMES and has_classes(child)]
-    if not splits or any(is_image(path) for child in children if child not in splits for path in walk_files(child)):
+    if not splits or _hold_images(children, but=splits):
         return []
     return sorted(splits, key=lambda split: split.name.lower() != "full")
 

@@ -1,95 +1,211 @@
-"""The user's dataset as a CSV file of path, domain and label."""
+"""The user's dataset as a CSV file with a row for each image."""
 
-import csv
-import os
-import unicodedata
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from oodbench.core.errors import UserError
-from oodbench.datasets.base import Contents, Dataset, DatasetRef, name_key, refuse_twins
-from oodbench.datasets.reading.index import index_files
-from oodbench.datasets.reading.layouts import FilesByClass, file_order
+from pydantic import Field
 
-COLUMNS = ("path", "domain", "label")
+from oodbench.core.errors import UserError
+from oodbench.core.settings import Settings
+from oodbench.core.wording import counted
+from oodbench.datasets.base import (
+    Caution,
+    Contents,
+    Dataset,
+    DatasetOptions,
+    DatasetRef,
+    name_key,
+    refuse_twins,
+    whole_number,
+)
+from oodbench.datasets.reading.layouts import PART_NAMED
+from oodbench.datasets.reading.rows import FileFinder, index_rows, located, one_spelling
+from oodbench.datasets.reading.table import Table
+
+SUBJECT_NAMES = ("subject", "patient", "case", "slide", "lesion")
+"""The first that a file has is taken. A patient has cases, slides and lesions, so it keeps them together too."""
+_PLAIN_NAMES = {
+    "split": ["split"],
+    "subject": [name + ending for name in SUBJECT_NAMES for ending in ("id", "")],
+    "group": ["group"],
+}
+_BLANKS = {"", "nan", "NaN", "NULL", "<NA>", "#N/A", "#REF!", "#VALUE!", "#NAME?"}
+"""What spreadsheets, databases and pandas write for a missing value."""
+_NOBODY = {"na", "n/a", "none", "null", "unknown", "-", "?"}
+_FIELD = re.compile(r"\{([^{}]+)\}")
+_SKIPPING = "correct that, or set dataset_options.skip_incomplete = true to leave such rows out"
+
+
+class Columns(Settings):
+    """The file's name for each role. Several columns are joined; an empty name turns an optional role off."""
+
+    path: str = Field("path", min_length=1)
+    domain: str | list[str] = Field("domain", min_length=1)
+    label: str = Field("label", min_length=1)
+    split: str | None = None
+    subject: str | list[str] | None = None
+    group: str | list[str] | None = None
+
+
+class ManifestOptions(DatasetOptions):
+    columns: Columns = Field(default_factory=lambda: Columns.parse({}))
+    path_template: str | list[str] = ""
+    """Such as `images/{image_id}.jpg`. Of several, the first that gives a file counts."""
+    skip_incomplete: bool = False
 
 
 class Manifest(Dataset):
-    """Paths are relative to the file. The order of the rows does not matter."""
+    """Paths are relative to the file."""
+
+    Options = ManifestOptions
+    options: ManifestOptions
 
     def __init__(self, ref: DatasetRef) -> None:
         super().__init__(ref)
-        self._path = Path(ref.name)
-        self.name = self._path.stem
-        self._rows = list(_read_rows(self._path))
-        sizes = Counter(domain for _, _, domain, _ in self._rows)
+        self.name = Path(ref.name).stem
+        self._templates = _as_list(self.options.path_template) or [f"{{{self.options.columns.path}}}"]
+        self._roles = {role: _as_list(names) for role, names in self.options.columns if names is not None}
+        self._roles["path"] = list(dict.fromkeys(_FIELD.findall("".join(self._templates))))
+        if not self._roles["path"]:
+            raise UserError("dataset_options.path_template should name a column, as in images/{image_id}.jpg")
+        self._table = Table(Path(ref.name), self._named_columns(), self._adopt_plain_columns)
+        self._values = {role: self._read(role) for role, names in self._roles.items() if names}
+        self._rows = self._complete_rows()
+        sizes = Counter(self._values["domain"][row] for row in self._rows)
         self.domain_names = sorted(sizes, key=name_key)
         self.expected_sizes = [sizes[name] for name in self.domain_names]
         refuse_twins("domains", self.domain_names)
         if len(self.domain_names) < 2:
-            raise UserError(f"{self._path} should list two or more domains")
+            raise UserError(f"{ref.name} should list two or more domains")
 
     def load(self, trial_seed: int) -> Contents:
-        files: dict[str, FilesByClass] = {name: {} for name in self.domain_names}
-        first_line: dict[str, int] = {}
-        for line, written, domain, label in self._rows:
-            path = os.path.normpath(self._path.parent / written.replace("\\", "/"))
-            # A list made on a Mac may encode accents differently from the disk that now holds the files.
-            spellings = [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
-            if not (path := next(filter(os.path.isfile, spellings), "")):
-                raise UserError(f"{self._path}, line {line}: there is no file {spellings[0]}")
-            # A repeated image could land on both sides of a split.
-            if first_line.setdefault(path, line) != line:
-                raise UserError(f"{self._path}, line {line}: {written} is already on line {first_line[path]}")
-            files[domain].setdefault(label, []).append(path)
-        for by_class in files.values():
-            for paths in by_class.values():
-                paths.sort(key=file_order)
-        return index_files(self, files)
+        row_of = self._find_files()
+        rows = list(row_of.values())
+        values = {role: [column[row] for row in rows] for role, column in self._values.items() if role != "path"}
+        contents = index_rows(
+            self,
+            list(row_of),
+            values["domain"],
+            values["label"],
+            self._stated_split(rows) if "split" in values else None,
+            values.get("subject"),
+            values.get("group"),
+        )
+        used = ", ".join(f"{role} = {' + '.join(names)}" for role, names in self._roles.items() if names)
+        remarks, cautions = [f"columns: {used}", *contents.remarks], list(contents.cautions)
+        total = len(self._table.lines)
+        if len(rows) < total:
+            remarks.append(f"left out {self._table.where(sorted(set(range(total)) - set(rows)))}")
+            cautions.append(
+                Caution(text=f"{total - len(rows):,} of the file's {total:,} rows were left out as incomplete")
+            )
+        for role, effect in [("subject", "may fall on any side of a split"), ("group", "count in no group")]:
+            if blank := [row for row, value in zip(rows, values.get(role, ()), strict=False) if not value]:
+                remarks.append(f"{self._table.where(blank)}: the {role} is empty")
+                cautions.append(Caution(text=f"Images without a {role} ({len(blank):,} of {len(rows):,}) {effect}"))
+        return replace(contents, remarks=remarks, cautions=cautions)
+
+    def _named_columns(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self._roles.values() for name in names))
+
+    def _adopt_plain_columns(self, header: list[str]) -> list[str]:
+        """A column that the user has given one role is not taken for another."""
+        taken = {name_key(name) for role, names in self._roles.items() if role != "path" for name in names}
+        free = {name_key(name): name for name in header if name_key(name) not in taken}
+        for role, plain_names in _PLAIN_NAMES.items():
+            self._roles.setdefault(role, [free[name] for name in plain_names if name in free][:1])
+        return self._named_columns()
+
+    def _read(self, role: str) -> list[str]:
+        """Each row's value, which is empty if any of its cells is."""
+        columns = [self._cleaned(role, name) for name in self._roles[role]]
+        return (
+            columns[0] if len(columns) == 1 else [", ".join(cells) * all(cells) for cells in zip(*columns, strict=True)]
+        )
+
+    def _cleaned(self, role: str, name: str) -> list[str]:
+        cells = self._table[name]
+        values = set(cells) - _BLANKS
+        if not "".join(values).isprintable():
+            for row, cell in enumerate(cells):
+                if any(character < " " for character in cell):
+                    raise UserError(f"{self._table.where([row])}: the {role} {cell!r} holds a control character")
+        if role == "path":
+            return ["" if cell in _BLANKS else cell for cell in cells]
+        if role == "subject":
+            spelling = {value: _subject_key(value) for value in values}
+        else:
+            # R writes NA for a missing number. Among names it may be North America.
+            if "NA" in values and all(whole_number(value) is not None for value in values - {"NA"}):
+                values.remove("NA")
+            spelling = one_spelling(f"{role}s", values)
+            if role == "group":
+                refuse_twins("groups", set(spelling.values()))
+        return [spelling.get(cell, "") for cell in cells]
+
+    def _complete_rows(self) -> Sequence[int]:
+        incomplete: set[int] = set()
+        for role in ("path", "domain", "label", "split"):
+            blank = [row for row, value in enumerate(self._values.get(role, ())) if not value]
+            if blank and not self.options.skip_incomplete:
+                column = "" if self._roles[role] == [role] else f" ({' + '.join(self._roles[role])})"
+                raise UserError(f"{self._table.where(blank)}: the {role}{column} is empty; {_SKIPPING}")
+            incomplete.update(blank)
+        return [row for row in range(len(self._table.lines)) if row not in incomplete]
+
+    def _stated_split(self, rows: Sequence[int]) -> list[int]:
+        cells = self._values["split"]
+        try:
+            return [PART_NAMED[cells[row].lower()] for row in rows]
+        except KeyError as error:
+            strange = [row for row in rows if cells[row].lower() == error.args[0]]
+            raise UserError(
+                f"{self._table.where(strange)}: the split {cells[strange[0]]!r} is not train, val or test; "
+                'to ignore the column, set dataset_options.columns.split = ""'
+            ) from None
+
+    def _find_files(self) -> dict[str, int]:
+        """The row of each file."""
+        base, finder = str(self._table.path.parent), FileFinder()
+        candidates = [self._filled(template) for template in self._templates]
+        row_of: dict[str, int] = {}
+        missing = []
+        for row in self._rows:
+            for written in candidates:
+                if path := finder.find(base, written[row]):
+                    break
+            if not path:
+                missing.append(row)
+            elif row_of.setdefault(path, row) != row:
+                first = self._table.lines[row_of[path]]
+                raise UserError(f"{self._table.where([row])}: {written[row]} is already on line {first}")
+        if missing and not (self.options.skip_incomplete and row_of):
+            advice = (
+                _SKIPPING
+                if row_of
+                else "paths are relative to this file, and dataset_options.path_template builds them"
+            )
+            example = located(base, candidates[0][missing[0]])
+            others = f", nor for {counted(len(missing) - 1, 'other row')}" * (len(missing) > 1)
+            raise UserError(f"{self._table.where(missing)}: there is no file {example}{others}; {advice}")
+        return row_of
+
+    def _filled(self, template: str) -> list[str]:
+        """Not by `str.format`, which reads dots and brackets in a column's name as code."""
+        pieces, n_rows = _FIELD.split(template), len(self._table.lines)
+        columns = [self._table[piece] if odd % 2 else [piece] * n_rows for odd, piece in enumerate(pieces)]
+        return list(map("".join, zip(*columns, strict=True)))
 
 
-def _read_rows(path: Path) -> Iterator[tuple[int, str, str, str]]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from None
-    start, delimiter, header = _find_header(path, lines)
-    for line, row in _parse(path, lines, start, delimiter):
-        cells = [cell.strip() for cell in row]
-        if not any(cells) or [cell.lower() for cell in cells] == header:
-            continue
-        where = f"{path}, line {line}"
-        if any(cells[len(header) :]):
-            raise UserError(f"{where}: more cells than columns; quote values that contain {delimiter!r}")
-        values = dict(zip(header, cells, strict=False))
-        for column in COLUMNS:
-            if not values.get(column):
-                raise UserError(f"{where}: the {column} is empty")
-            if any(character < " " for character in values[column]):
-                raise UserError(f"{where}: the {column} {values[column]!r} holds a control character")
-        domain, label = (unicodedata.normalize("NFC", values[column]) for column in ("domain", "label"))
-        yield line, values["path"], domain, label
+def _as_list(names: str | list[str]) -> list[str]:
+    return [name for name in ([names] if isinstance(names, str) else names) if name]
 
 
-def _parse(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Strictly, or one stray quote would swallow the rows after it."""
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = start + 1
-    try:
-        for row in reader:
-            yield line, row
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}, line {line}: its quotes do not match ({error})") from None
-
-
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """Spreadsheets put titles above the header, and separate by comma, semicolon or tab."""
-    for number, line in enumerate(lines[:20], start=1):
-        for delimiter in ",;\t":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            header = [cell.strip().lower() for cell in cells]
-            if all(header.count(column) == 1 for column in COLUMNS):
-                return number, delimiter, header
-    raise UserError(f"{path} needs a header row that names each of path, domain and label once")
+def _subject_key(name: str) -> str:
+    """Doubtful spellings count as one subject, since that cannot leak."""
+    if (number := whole_number(name)) is not None:
+        return str(number)
+    return "" if name.lower() in _NOBODY else name_key(name)

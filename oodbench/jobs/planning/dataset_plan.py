@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,16 @@ from oodbench.compute.machine import default_cache_dir
 from oodbench.core.errors import UserError
 from oodbench.core.wording import counted
 from oodbench.datasets import Contents, DatasetRef, open_dataset
+from oodbench.datasets.base import some_of
+from oodbench.datasets.cautions import cautions_of
+from oodbench.datasets.trial import TrialData
 from oodbench.jobs.planning.holdouts import Holdout, holdouts_of, indices
 from oodbench.jobs.sweep_file import Sweep
 from oodbench.networks import check_backbone
 from oodbench.networks.weights import initial_weights
 from oodbench.results.protocol import MIN_BF16_IMAGE_SIZE, Protocol
 from oodbench.results.recipes import RuleSettings
+from oodbench.results.rules import RULES
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +35,8 @@ class DatasetPlan:
                 name=name,
                 data_dir=sweep.data_dir and str(Path(sweep.data_dir).expanduser().absolute()),
                 cache_dir=str(Path(sweep.cache_dir or default_cache_dir()).expanduser().absolute()),
-                options=sweep.dataset_options,
+                # A corruption is applied to test images later, and changes no training job.
+                options={key: value for key, value in sweep.dataset_options.items() if key != "corruption"},
             )
         )
         if sweep.precision == "bf16" and self.dataset.image_size < MIN_BF16_IMAGE_SIZE:
@@ -58,14 +64,49 @@ class DatasetPlan:
 
     def _load(self, trial_seed: int) -> Contents:
         contents = self.dataset.load(trial_seed)
-        for domain in contents.domains:
-            if int(len(domain) * self.sweep.holdout_fraction) == 0:
-                raise UserError(f"{domain.name} has {counted(len(domain), 'image')}, too few for a validation split")
-        if not self._contents:
-            log.info("%s", contents.summary(self.dataset.name))
-            for remark in (*contents.differences, *contents.remarks):
-                log.info("  note: %s", remark)
-        return contents
+        if self._contents:
+            return contents
+        log.info("%s", contents.summary(self.dataset.name))
+        for remark in (*contents.differences, *contents.remarks):
+            log.info("  note: %s", remark)
+        # Always the first trial's split, so that all runs word a caution alike.
+        data = TrialData(self.dataset, contents, 0, self.sweep.holdout_fraction)
+        validating = indices(
+            self.dataset, [own] if (own := self.dataset.validation_domain) else self.sweep.validation_envs
+        )
+        self._refuse_empty_splits(data, validating)
+        roles = [(holdout.train_envs, holdout.test_envs) for holdout in self.holdouts if not holdout.auxiliary]
+        cautions = [*contents.cautions, *cautions_of(data, roles, validating)]
+        for caution in cautions:
+            log.info("  caution: %s", caution.text)
+        return replace(contents, cautions=cautions)
+
+    def _refuse_empty_splits(self, data: TrialData, validating: list[int]) -> None:
+        """A domain may be too small to hold images out, so long as each rule has some to read."""
+        reads = {RULES[rule].tunes_on for rule in self.sweep.rules}
+        needs_held_out = "validation" in reads or not validating
+        splits = [data.split(env) for env in range(len(self.names))]
+        for holdout in self.holdouts:
+            if empty := [self.names[env] for env in holdout.train_envs if not len(splits[env].inside)]:
+                raise UserError(f"{some_of(empty)} cannot be trained on: every image is also held out elsewhere")
+            if needs_held_out and not any(len(splits[env].outside) for env in holdout.train_envs):
+                domains = [data.contents.domains[env] for env in holdout.train_envs]
+                sizes = some_of([f"{domain.name} has {counted(len(domain), 'image')}" for domain in domains])
+                cause = "too few for a validation split"
+                if any(domain.bundles is not None for domain in domains):
+                    cause += " that keeps subjects and identical images together"
+                if any(domain.stated_split is not None for domain in domains):
+                    cause += ", and none is marked val"
+                raise UserError(f"{self.describe(holdout)} has nothing to validate on: {sizes}, {cause}")
+            if (
+                "test_out" in reads
+                and not holdout.auxiliary
+                and not any(len(data.test_split(env).outside) for env in holdout.test_envs)
+            ):
+                raise UserError(
+                    f"the oracle has nothing to read in {some_of([self.names[env] for env in holdout.test_envs])}: "
+                    "every image is scored, being marked test or one of too few to split"
+                )
 
     def data(self, trial_seed: int) -> dict[str, Any]:
         """What a job needs to open the same data, and to notice if it has changed."""
@@ -118,6 +159,7 @@ class DatasetPlan:
                 validation_domain=dataset.validation_domain,
                 task=sweep.task,
                 uda_holdout_fraction=sweep.uda_holdout_fraction,
+                stated_split=any(domain.stated_split is not None for domain in contents.domains),
                 cautions=list(contents.cautions),
             )
         return self._protocols[key]

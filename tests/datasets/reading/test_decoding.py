@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from oodbench.core.errors import UserError
-from oodbench.datasets.reading.decoding import decode, upright_size
+from oodbench.datasets.reading.decoding import decode, read_header
 from tests.helpers import run_here, tiny_sweep, write_images
 
 # Left half dark, right half light, so that a turn or an inversion shows.
@@ -53,7 +53,7 @@ CASES = {
 def test_an_image_loads_as_it_looks_whatever_its_name(case):
     data, expected = CASES[case]
     np.testing.assert_allclose(decode(data, "n02105855_2933.JPEG", 224), expected, atol=3)
-    assert upright_size(data, "name") == (48, 32)
+    assert read_header(data, "name")[0] == (48, 32)
 
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "TIFF", "WEBP"])
@@ -64,7 +64,7 @@ def test_every_orientation_is_pillow_s(file_format):
         data = saved(Image.open(io.BytesIO(noise_jpeg())).crop((0, 0, 9, 5)), file_format, exif=exif)
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         np.testing.assert_array_equal(decode(data, "name", 224), expected)
-        assert upright_size(data, "name") == expected.size
+        assert read_header(data, "name")[0] == expected.size
 
 
 def test_truncated_jpegs_load_and_are_counted(tmp_path, caplog):

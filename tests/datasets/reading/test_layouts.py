@@ -190,10 +190,8 @@ def test_imagenet_renditions(train, tmp_path):
     ] == [("ImageNet", "ImageNet-R")]
 
 
-def test_splits_above_the_domains_are_refused_and_shared_files_are_reported(tmp_path):
+def test_splits_above_the_domains_are_refused(tmp_path):
     for split in ("train", "test"):
         write_images(tmp_path / split, count=2)
     with pytest.raises(UserError, match="looks like split/domain"):
         dataset(tmp_path)
-    shutil.copy(tmp_path / "test/a/cat/000.png", tmp_path / "test/c/dog/twin.png")
-    assert dataset(tmp_path / "test").load(0).remarks == ["a and c share 1 identical files"]

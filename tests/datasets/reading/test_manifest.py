@@ -3,7 +3,6 @@ import unicodedata
 import pytest
 
 from oodbench.core.errors import UserError
-from oodbench.datasets.reading.manifest import COLUMNS
 from tests.helpers import dataset, write_images
 
 
@@ -51,7 +50,9 @@ def test_a_saved_file_equals_the_folder(save, rows, tmp_path):
         (lambda rows: written(rows, header=("file", "domain", "label")).encode(), "needs a header row"),
         (lambda rows: written(rows).replace('"', "").encode(), "line 8: more cells than columns"),
         (
-            lambda rows: written([(*rows[0], '"blurred'), *rows[1:6]], header=(*COLUMNS, "note")).encode(),
+            lambda rows: written(
+                [(*rows[0], '"blurred'), *rows[1:6]], header=("path", "domain", "label", "note")
+            ).encode(),
             "line 2: its quotes",
         ),
         (lambda rows: written([*rows, rows[0]]).encode(), "line 14: .* is already on line 2"),
