@@ -32,6 +32,8 @@ class ADRMX(Algorithm):
     }
     min_domains = 2
     replayable = True
+    acts_on = "features"
+    refuses: ClassVar[dict[str, str]] = {"head_init": "its classifier is not linear"}
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:
@@ -62,17 +64,17 @@ class ADRMX(Algorithm):
         with torch.set_grad_enabled(not self.phase()):
             label_features, domain_features = self.featurizer(batch.x), self.domain_featurizer(batch.x)
         invariant = label_features - domain_features
-        discriminator_loss = F.cross_entropy(self.discriminator(invariant), batch.domains)
+        discriminator_loss = F.cross_entropy(self.discriminator(invariant), batch.domain_labels)
         if self.phase():
             self.descend(discriminator_loss, self.discriminator_optimizer)
             return {"loss_disc": discriminator_loss}
 
         terms = {
-            "loss_clf_int": (1.0, F.cross_entropy(self.classifier(label_features), batch.y)),
-            "loss_clf_fin": (1.0, F.cross_entropy(self.invariant_classifier(invariant), batch.y)),
+            "loss_clf_int": (1.0, self.label_loss(self.classifier(label_features), batch.y)),
+            "loss_clf_fin": (1.0, self.label_loss(self.invariant_classifier(invariant), batch.y)),
             "loss_dmn": (
                 self.hparams["dclf_lambda"],
-                F.cross_entropy(self.domain_classifier(domain_features), batch.domains),
+                F.cross_entropy(self.domain_classifier(domain_features), batch.domain_labels),
             ),
             "loss_remixed": (self.hparams["rmxd_lambda"], self.remix_loss(batch, invariant, domain_features)),
             "loss_cnt_int": (self.hparams["cnt_lambda"], contrastive_loss(batch, label_features)),
@@ -90,7 +92,7 @@ class ADRMX(Algorithm):
         opens_class = F.pad(labels[1:] != labels[:-1], (1, 0), value=True)
         opens_pair = opens_class[:-1] & ~opens_class[1:]
         logits = self.classifier(invariant[order[:-1]] + domain_features[order[1:]])
-        return (F.cross_entropy(logits, labels[:-1], reduction="none") * opens_pair).sum() / self.task.n_classes
+        return (self.label_loss(logits, labels[:-1], reduction="none") * opens_pair).sum() / self.task.n_classes
 
 
 def contrastive_loss(batch: Batch, features: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from oodbench.hparams import Hparam, Space, uniform
 class ANDMask(Algorithm):
     space: ClassVar[Space] = {"tau": Hparam(1.0, uniform(0.5, 1), maximum=1)}
     replayable = True
+    acts_on = "logits"
 
     def mask(self, agreement: torch.Tensor, deviations: Iterable[torch.Tensor]) -> torch.Tensor:
         """Which entries of one parameter may move. `deviations` are computed only if read."""

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from oodbench.algorithms.base import ALGORITHMS
 from oodbench.algorithms.erm import ERM
 from oodbench.core.deferred import nn, torch
 from oodbench.datasets import Dataset
 from oodbench.hparams import Hparam, Space
-
-if TYPE_CHECKING:
-    from oodbench.networks.featurizer import Featurizer
 
 _CONTEXT_WIDTH = 64
 
@@ -21,14 +16,13 @@ class ARM(ERM):
     """Each group of `batch_size` images gets an extra channel that summarises the group."""
 
     replayable = True
+    acts_on = "images"
+    extra_channels = 1
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:
         space = super().search_space(dataset)
         return space if dataset.small_images else {**space, "batch_size": Hparam(8, minimum=1)}
-
-    def make_featurizer(self) -> Featurizer:
-        return self.task.make_featurizer(self.task.channels + 1)
 
     def build(self) -> None:
         layers: list[nn.Module] = []

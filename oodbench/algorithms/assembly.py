@@ -20,6 +20,13 @@ def check_names(algorithm: Algorithm) -> None:
         raise UserError(f"{type(algorithm).__name__}'s self.{name} hides the method {name}(); give it another name")
 
 
+def start_from(algorithm: Algorithm, head: dict[str, torch.Tensor]) -> None:
+    shapes = {name: tensor.shape for name, tensor in algorithm.classifier.state_dict().items()}
+    if shapes != {name: tensor.shape for name, tensor in head.items()}:
+        raise UserError(f"{type(algorithm).__name__}'s classifier is not one linear layer, as a zero-shot head is")
+    algorithm.classifier.load_state_dict(head)
+
+
 def move_to_device(algorithm: Algorithm) -> None:
     """Parameters stay the same objects, so the optimisers that hold them go on working."""
     device, dtype = algorithm.task.device, algorithm.task.dtype

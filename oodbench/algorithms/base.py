@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from oodbench.algorithms import assembly, state
+from oodbench.algorithms import assembly, compatibility, optimisation, state
 from oodbench.algorithms.inputs import Batch, Task
 from oodbench.core.deferred import F, nn, torch
 from oodbench.core.errors import UserError
 from oodbench.core.registry import Registry
 from oodbench.datasets import Dataset
+from oodbench.datasets.shared_hparams import TUNING_RATES
 from oodbench.hparams import Hparams, Space
 from oodbench.networks import heads
 
@@ -49,11 +51,21 @@ class Algorithm:
     """Whether its step reads `batch.unlabeled`. As with `replayable`, a subclass has to say so again."""
     trains: ClassVar[bool] = True
     """If not, it has one draw, one step and one record."""
+    acts_on: ClassVar[Literal["logits", "features", "maps", "images"] | None] = None
+    """Where it departs from ERM, which decides how much of the network must train. None: planning tries it out."""
+    refuses: ClassVar[dict[str, str]] = {}
+    """The shared hyperparameters that must keep their defaults, each with the reason."""
+    pinned: ClassVar[Hparams] = {}
+    """Shared hyperparameters that define it, whatever the sweep gives the others."""
+    extra_channels: ClassVar[int] = 0
+    """How many it adds to an image."""
 
     def __init_subclass__(cls) -> None:
         # A parent cannot make that promise for code that it has not seen.
         cls.replayable = vars(cls).get("replayable", False)
         cls.uses_unlabeled = vars(cls).get("uses_unlabeled", False)
+        if compatibility.is_plug_in(cls) and "acts_on" not in vars(cls) and cls.acts_on == "logits":
+            cls.acts_on = None  # It may add a penalty on the features.
         cls._raises = vars(cls).get("revision", 1) - 1
         cls.revision = 1 + sum(vars(ancestor).get("_raises", 0) for ancestor in cls.__mro__)
 
@@ -67,12 +79,20 @@ class Algorithm:
         self.featurizer = self.make_featurizer()
         self.n_features = self.featurizer.n_outputs
         self.classifier = self.make_classifier()
+        if task.zero_shot_head:
+            assembly.start_from(self, task.zero_shot_head())
         self.build()
+        if hparams.get("tuning") == "adapter" and hparams["head_init"] == "zero_shot":
+            self.classifier.requires_grad_(False)  # As in CLIP-Adapter, the text vectors stay.
         assembly.check_names(self)
         assembly.check_default_optimizer(self)
         assembly.move_to_device(self)
         self.optimizer = self.optimizer  # Makes the default one, unless build() assigned or read it.
         assembly.check_built(self)
+        optimisation.steer(self)
+        if not optimisation.allows_replay(self):
+            vars(self)["replayable"] = False
+        self._has_several_optimizers = len(state.optimizers_of(self)) > 1
         self._frozen_in_build = {name for name, p in state.named_parameters(self).items() if not p.requires_grad}
         self._built = state.contents(self)
         """The objects that a new instance has, which are those that a resumed run can fill."""
@@ -125,9 +145,10 @@ class Algorithm:
             raise UserError(f"{cls.__name__} needs a batch_size of {cls.min_batch_size} or more")
         if cls.linear_head_only and hparams["nonlinear_classifier"]:
             raise UserError(f"{cls.__name__} needs a linear classifier")
+        compatibility.check_recipe(cls, hparams, n_domains)
 
     def make_featurizer(self) -> Featurizer:
-        return self.task.make_featurizer(self.task.channels)
+        return self.task.make_featurizer(self.task.channels + self.extra_channels)
 
     def make_classifier(self) -> nn.Module:
         return heads.classifier(self.n_features, self.task.n_classes, self.hparams["nonlinear_classifier"])
@@ -139,8 +160,10 @@ class Algorithm:
         return self.adam(parameters)
 
     def adam(self, parameters: Iterable[nn.Parameter], **settings: Any) -> torch.optim.Optimizer:
+        """Adam, or whichever the hyperparameter `optimizer` names."""
         defaults = {"lr": self.hparams["lr"], "weight_decay": self.hparams["weight_decay"]}
-        return torch.optim.Adam(parameters, **{**defaults, **settings}, fused=True)
+        name = optimisation.setting(self, self.hparams, "optimizer")
+        return optimisation.create_optimizer(name, parameters, **{**defaults, **settings})
 
     def draw(self, batch: Batch) -> dict[str, Any]:
         """This step's numbers from `batch.random`. The step finds them in `batch.draws`."""
@@ -158,7 +181,7 @@ class Algorithm:
         """Override this instead of `objective` when a step is more than one descent."""
         # A subclass with a train_step of its own steps its other optimisers there.
         is_whole_step = type(self).train_step is Algorithm.train_step
-        optimizers = state.optimizers_of(self).values() if is_whole_step else ()
+        optimizers = state.optimizers_of(self).values() if is_whole_step and self._has_several_optimizers else ()
         others = [other for other in optimizers if other is not self.optimizer]
         with ExitStack() as hooks:
             for other in others:
@@ -168,7 +191,8 @@ class Algorithm:
         return logs
 
     def update(self, batch: Batch) -> Logs:
-        logs = self.train_step(self.with_draws(batch))
+        with optimisation.probing(self):
+            logs = self.train_step(self.with_draws(batch))
         self.step += 1
         return detached(logs)
 
@@ -185,7 +209,16 @@ class Algorithm:
         return self.forward(x)
 
     def risk(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(self.forward(x)[1], y)
+        return self.label_loss(self.forward(x)[1], y)
+
+    def label_loss(self, logits: torch.Tensor, y: torch.Tensor, reduction: str = "mean") -> torch.Tensor:
+        """The cross-entropy, with the run's `label_smoothing`."""
+        smoothing = optimisation.setting(self, self.hparams, "label_smoothing")
+        return F.cross_entropy(logits, y, reduction=reduction, label_smoothing=smoothing)
+
+    def domain_risks(self, batch: Batch, logits: torch.Tensor) -> torch.Tensor:
+        """Each domain's mean `label_loss`."""
+        return batch.by_domain(self.label_loss(logits, batch.y, reduction="none")).mean(dim=1)
 
     def descend(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer | None = None) -> None:
         _descend(loss, [optimizer or self.optimizer])
@@ -248,6 +281,14 @@ class Algorithm:
 
     def attributes(self, kind: type[T]) -> dict[str, T]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
+
+
+def space_for(kind: type[Algorithm], dataset: Dataset, tuning: str = "full") -> Space:
+    """The search space with that tuning's own rates, which also reach whatever an algorithm derives from `lr`."""
+    if tuning in TUNING_RATES:
+        dataset = copy.copy(dataset)
+        vars(dataset)["hparams"] = {**dataset.hparams, "lr": TUNING_RATES[tuning]}
+    return kind.search_space(dataset)
 
 
 def _domainbed_habit(cls: type[Algorithm]) -> str | None:

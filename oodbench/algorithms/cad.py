@@ -24,6 +24,7 @@ class CAD(Algorithm):
         "is_flipped": Hparam(True),
     }
     replayable = True
+    acts_on = "features"
 
     def build(self) -> None:
         widths = [self.n_features, self.n_features, _PROJECTED_WIDTH]
@@ -47,7 +48,7 @@ class CAD(Algorithm):
         log_share = log_share - penalties.masked_logsumexp(similarity, denominator)
         penalty = penalties.masked_mean(log_share, counted) * temperature / _BASE_TEMPERATURE
         penalty = -penalty if flipped else penalty
-        risk = F.cross_entropy(logits, batch.y)
+        risk = self.label_loss(logits, batch.y)
         loss = risk + self.hparams["lmbda"] * penalty
         return loss, {"clf_loss": risk, "bn_loss": penalty, "total_loss": loss}
 

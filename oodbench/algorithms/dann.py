@@ -30,6 +30,8 @@ class DANN(Algorithm):
     }
     min_domains = 2
     replayable = True
+    acts_on = "features"
+    uses_unlabeled = True
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:
@@ -37,7 +39,8 @@ class DANN(Algorithm):
         return {**super().search_space(dataset), "lr_g": lr, "lr_d": lr, "weight_decay_g": weight_decay}
 
     def build(self) -> None:
-        self.discriminator = heads.discriminator(self.n_features, self.task.n_domains, self.hparams)
+        n_domains = self.task.n_domains + self.uses_unlabeled * self.task.n_unlabeled_domains
+        self.discriminator = heads.discriminator(self.n_features, n_domains, self.hparams)
         self.discriminator_optimizer = self._adam_for("d", self.adversary_parameters())
 
     def adversary_parameters(self) -> list[nn.Parameter]:
@@ -61,20 +64,29 @@ class DANN(Algorithm):
         return is_discriminator_step(self)
 
     def train_step(self, batch: Batch) -> Logs:
+        x, domains = self._images_and_domains(batch)
         if self.phase():
             with torch.no_grad():
-                features = self.featurizer(batch.x)
-            loss = self._discriminator_loss(batch, features)
+                features = self.featurizer(x)
+            loss = self._discriminator_loss(batch, features, domains)
             self.descend(loss, self.discriminator_optimizer)
             return {"disc_loss": loss}
-        features, logits = self.forward(batch.x)
-        loss = F.cross_entropy(logits, batch.y) - self.hparams["lambda"] * self._discriminator_loss(batch, features)
+        features, logits = self.forward(x)
+        risk = self.label_loss(logits[: len(batch.y)], batch.y)
+        loss = risk - self.hparams["lambda"] * self._discriminator_loss(batch, features, domains)
         self.descend(loss)
         return {"gen_loss": loss}
 
-    def _discriminator_loss(self, batch: Batch, features: torch.Tensor) -> torch.Tensor:
+    def _images_and_domains(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each test domain is one more for the discriminator to recognise."""
+        if batch.unlabeled is None or not self.uses_unlabeled:
+            return batch.x, batch.domain_labels
+        tested = torch.arange(len(batch.unlabeled), device=batch.y.device) // (len(batch.y) // batch.n_domains)
+        return torch.cat([batch.x, batch.unlabeled]), torch.cat([batch.domain_labels, self.task.n_domains + tested])
+
+    def _discriminator_loss(self, batch: Batch, features: torch.Tensor, domains: torch.Tensor) -> torch.Tensor:
         inputs = self.discriminator_input(batch, features).requires_grad_()
-        losses = F.cross_entropy(self.discriminator(inputs), batch.domains, reduction="none")
+        losses = F.cross_entropy(self.discriminator(inputs), domains, reduction="none")
         loss = self.average(batch, losses)
         if self.hparams["grad_penalty"]:
             (slopes,) = torch.autograd.grad(losses.sum(), inputs, create_graph=True)
@@ -84,7 +96,7 @@ class DANN(Algorithm):
 
 @ALGORITHMS.register
 class CDANN(DANN):
-    """The discriminator is told the class, and the classes weigh the same."""
+    """The discriminator is told the class, and the classes weigh the same. Unlabelled images have no class."""
 
     replayable = True
 

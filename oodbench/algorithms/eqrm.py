@@ -21,9 +21,10 @@ class EQRM(Algorithm):
     }
     min_domains = 2
     replayable = True
+    acts_on = "logits"
 
     def objective(self, batch: Batch) -> Objective:
-        risks = batch.risks(self.forward(batch.x)[1])
+        risks = self.domain_risks(batch, self.forward(batch.x)[1])
         burnt_in = self.annealed(self.hparams["eqrm_burnin_iters"], 0, 1, new_lr=self.hparams["eqrm_lr"])
         loss = smoothed_quantile(risks, self.hparams["eqrm_quantile"]) if burnt_in else risks.mean()
         return loss, {"loss": loss}
@@ -33,7 +34,8 @@ def smoothed_quantile(risks: torch.Tensor, level: float) -> torch.Tensor:
     """The quantile of a Gaussian kernel estimate, with its implicit gradient."""
     bandwidth = 1.06 * risks.var().clamp(min=1e-20).sqrt() * len(risks) ** -0.2
     with torch.no_grad():
-        centres = (risks - risks.min()).double() / bandwidth
+        wide = risks.dtype if risks.is_mps else torch.float64  # Apple's GPUs have no float64.
+        centres = (risks - risks.min()).to(wide) / bandwidth
         low, width = centres.new_full((), NormalDist().inv_cdf(level)), centres.max()
         for _ in range(_HALVINGS):
             width = width / 2

@@ -6,8 +6,9 @@ import copy
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
-from oodbench.core.deferred import F, nn, torch
-from oodbench.hparams import Hparam, Space, log10_uniform
+from oodbench.core.deferred import nn, torch
+from oodbench.core.errors import UserError
+from oodbench.hparams import Hparam, Hparams, Space, log10_uniform
 
 
 @ALGORITHMS.register
@@ -20,6 +21,17 @@ class ERMPlusPlus(Algorithm):
         "sma_start_iter": Hparam(600),
         "lars": Hparam(False),
     }
+    acts_on = "logits"
+
+    @classmethod
+    def check(cls, hparams: Hparams, n_domains: int) -> None:
+        super().check(hparams, n_domains)
+        if hparams.get("tuning") == "lp_ft":
+            raise UserError("ERMPlusPlus trains its head first anyway; set linear_steps, and tuning = 'full'")
+        if hparams.get("tuning") == "adapter" and hparams["head_init"] == "zero_shot":
+            raise UserError("ERMPlusPlus starts by training the head, and an adapter's zero-shot head is fixed")
+        if hparams["lars"] and hparams.get("optimizer", "adam") != "adam":
+            raise UserError("ERMPlusPlus with lars = true has an optimiser of its own, so leave out optimizer")
 
     def build(self) -> None:
         self.average = copy.deepcopy(nn.Sequential(self.featurizer, self.classifier)).requires_grad_(False)
@@ -35,7 +47,7 @@ class ERMPlusPlus(Algorithm):
         head_only = self.annealed(self.hparams["linear_steps"], 1, 0, new_lr=self.hparams["lr"])
         with torch.set_grad_enabled(not head_only):
             features = self.featurizer(batch.x)
-        loss = F.cross_entropy(self.classifier(features), batch.y)
+        loss = self.label_loss(self.classifier(features), batch.y)
         self.descend(loss)
 
         n_averaged = max(1, self.step + 2 - self.hparams["sma_start_iter"])

@@ -13,6 +13,7 @@ from oodbench.hparams import Hparam, Space, choice
 class Fish(Algorithm):
     space: ClassVar[Space] = {"meta_lr": Hparam(0.5, choice(0.05, 0.1, 0.5))}
     replayable = True
+    acts_on = "logits"
 
     def train_step(self, batch: Batch) -> Logs:
         weights = [tensor for tensor in self.weights().values() if tensor.is_floating_point()]

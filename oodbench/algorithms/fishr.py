@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
+from oodbench.algorithms.compatibility import HARD_LABELS
 from oodbench.core.deferred import F, torch
 from oodbench.hparams import Hparam, Space, log10_uniform, uniform
 
@@ -19,6 +20,8 @@ class Fishr(Algorithm):
     }
     linear_head_only = True
     replayable = True
+    acts_on = "logits"
+    refuses: ClassVar[dict[str, str]] = HARD_LABELS
 
     def build(self) -> None:
         self.variances = torch.zeros(self.task.n_domains, self.task.n_classes, self.n_features + 1)
@@ -31,8 +34,8 @@ class Fishr(Algorithm):
         n = inputs.shape[1]
         variances = errors.square() @ inputs.square() / n - (errors @ inputs / n).square()
         ema = self.hparams["ema"]
-        averaged = ema * self.variances + (1 - ema) * variances
-        self.variances = averaged.detach()
+        averaged = ema * batch.own_rows(self.variances) + (1 - ema) * variances
+        self.variances = batch.with_own_rows(self.variances, averaged.detach())
         penalty = ((averaged - averaged.mean(dim=0)) / (1 - ema)).square().mean()
         risk = F.cross_entropy(logits, batch.y)
         loss = risk + self.annealed(self.hparams["penalty_anneal_iters"], 0.0, self.hparams["lambda"]) * penalty

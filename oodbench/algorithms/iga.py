@@ -13,6 +13,7 @@ from oodbench.hparams import Hparam, Space, log10_uniform
 class IGA(Algorithm):
     space: ClassVar[Space] = {"penalty": Hparam(1000.0, log10_uniform(1, 5))}
     replayable = True
+    acts_on = "logits"
 
     def build(self) -> None:
         self.featurizer.compiled = False  # Compiled code has no second derivative.

@@ -7,7 +7,7 @@ from typing import ClassVar
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
 from oodbench.algorithms.irm import IRM
-from oodbench.core.deferred import F, torch
+from oodbench.core.deferred import torch
 from oodbench.hparams import Hparam, Space, log10_uniform
 
 
@@ -19,12 +19,13 @@ class IB_ERM(Algorithm):
     }
     min_batch_size = 2
     replayable = True
+    acts_on = "features"
 
     def objective(self, batch: Batch) -> Objective:
         return self.with_bottleneck(batch, *self.forward(batch.x))
 
     def with_bottleneck(self, batch: Batch, features: torch.Tensor, logits: torch.Tensor) -> Objective:
-        risk = F.cross_entropy(logits, batch.y)
+        risk = self.label_loss(logits, batch.y)
         penalty = batch.by_domain(features).var(dim=1).mean()
         weight = self.annealed(self.hparams["ib_penalty_anneal_iters"], 0.0, self.hparams["ib_lambda"])
         loss = risk + weight * penalty

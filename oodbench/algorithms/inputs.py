@@ -58,6 +58,19 @@ class Batch:
     def domains(self) -> torch.Tensor:
         return torch.arange(len(self.y), device=self.y.device) // (len(self.y) // self.n_domains)
 
+    @property
+    def domain_labels(self) -> torch.Tensor:
+        """Each row's position among all the training domains, where `domains` counts only the batch's."""
+        return self.domains if self.domain_ids is None else self.domain_ids[self.domains]
+
+    def own_rows(self, per_domain: torch.Tensor) -> torch.Tensor:
+        """From a row for each training domain, those of the batch's domains."""
+        return per_domain if self.domain_ids is None else per_domain[self.domain_ids]
+
+    def with_own_rows(self, per_domain: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """`per_domain` with those rows replaced."""
+        return rows if self.domain_ids is None else per_domain.index_copy(0, self.domain_ids, rows)
+
     def risks(self, logits: torch.Tensor) -> torch.Tensor:
         """Each domain's mean cross-entropy."""
         return self.by_domain(F.cross_entropy(logits, self.y, reduction="none")).mean(dim=1)

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
+from oodbench.algorithms.compatibility import HARD_LABELS
 from oodbench.core.deferred import F
 from oodbench.hparams import Hparam, Space, log10_uniform
 
@@ -18,6 +19,8 @@ class IRM(Algorithm):
     }
     min_batch_size = 2
     replayable = True
+    acts_on = "logits"
+    refuses: ClassVar[dict[str, str]] = HARD_LABELS
 
     def irm_weight(self) -> float:
         return self.annealed(self.hparams["irm_penalty_anneal_iters"], 1.0, self.hparams["irm_lambda"])

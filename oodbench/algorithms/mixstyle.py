@@ -18,6 +18,7 @@ class MixStyle(Algorithm):
     """Mixes each image's channel statistics with another's, after the first three stages past the stem."""
 
     space: ClassVar[Space] = {"mixstyle_p": Hparam(0.5, maximum=1), "mixstyle_alpha": Hparam(0.1, minimum=1e-6)}
+    acts_on = "maps"
 
     def objective(self, batch: Batch) -> Objective:
         with self.featurizer.hooked(partial(self._maybe_mix, batch)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
-from oodbench.core.deferred import F
 from oodbench.hparams import Hparam, Space, log10_uniform
 
 
@@ -13,6 +12,7 @@ from oodbench.hparams import Hparam, Space, log10_uniform
 class Mixup(Algorithm):
     space: ClassVar[Space] = {"mixup_alpha": Hparam(0.2, log10_uniform(-1, 1), minimum=1e-6)}
     replayable = True
+    acts_on = "images"
 
     def draw(self, batch: Batch) -> dict[str, Any]:
         alpha = self.hparams["mixup_alpha"]
@@ -28,7 +28,7 @@ class Mixup(Algorithm):
         mixed = x[second].lerp_(x[first], shares.view(-1, *[1] * batch.x.ndim))
         logits = batch.by_domain(self.forward(mixed.flatten(0, 1))[1])
         risk_first, risk_second = (
-            F.cross_entropy(logits.mT, y[domains], reduction="none").mean(dim=1) for domains in (first, second)
+            self.label_loss(logits.mT, y[domains], reduction="none").mean(dim=1) for domains in (first, second)
         )
         loss = risk_second.lerp(risk_first, shares).mean()
         return loss, {"loss": loss}

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs, parameters_of
 from oodbench.core.deferred import torch
-from oodbench.hparams import Hparam, Space, choice, log10_uniform
+from oodbench.core.errors import UserError
+from oodbench.hparams import Hparam, Hparams, Space, choice, log10_uniform
 
 _ADAM_EPSILON = 1e-8
 
@@ -20,6 +21,14 @@ class MLDG(Algorithm):
     }
     min_domains = 2
     replayable = True
+    acts_on = "logits"
+    refuses: ClassVar[dict[str, str]] = dict.fromkeys(["optimizer", "layer_decay"], "its inner step is plain Adam's")
+
+    @classmethod
+    def check(cls, hparams: Hparams, n_domains: int) -> None:
+        super().check(hparams, n_domains)
+        if hparams.get("tuning") == "lp_ft":
+            raise UserError("MLDG does not work with tuning = 'lp_ft': its inner step would move the backbone")
 
     def draw(self, batch: Batch) -> dict[str, Any]:
         return {"domain_order": batch.random.permutation(batch.n_domains)}

@@ -11,6 +11,7 @@ from oodbench.core.deferred import torch
 @ALGORITHMS.register
 class MMD(CORAL):
     replayable = True
+    uses_unlabeled = True
 
     def distance(self, features: torch.Tensor, groups: torch.Tensor, n_groups: int) -> torch.Tensor:
         return penalties.mmd(features, groups, n_groups)

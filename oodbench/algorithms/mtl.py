@@ -16,6 +16,8 @@ class MTL(Algorithm):
 
     space: ClassVar[Space] = {"mtl_ema": Hparam(0.99, choice(0.5, 0.9, 0.99, 1.0), maximum=1)}
     replayable = True
+    acts_on = "logits"
+    refuses: ClassVar[dict[str, str]] = {"head_init": "its classifier also reads the domain's mean feature"}
 
     def make_classifier(self) -> nn.Module:
         return heads.classifier(2 * self.n_features, self.task.n_classes, self.hparams["nonlinear_classifier"])
@@ -25,9 +27,12 @@ class MTL(Algorithm):
 
     def objective(self, batch: Batch) -> Objective:
         features = self.featurizer(batch.x)
-        embeddings = self.embeddings.lerp(batch.by_domain(features).mean(dim=1), self.hparams["mtl_ema"])
-        self.embeddings = embeddings.detach()
-        loss = batch.risks(self.classifier(torch.cat([features, embeddings[batch.domains]], dim=1))).sum()
+        embeddings = batch.own_rows(self.embeddings).lerp(
+            batch.by_domain(features).mean(dim=1), self.hparams["mtl_ema"]
+        )
+        self.embeddings = batch.with_own_rows(self.embeddings, embeddings.detach())
+        logits = self.classifier(torch.cat([features, embeddings[batch.domains]], dim=1))
+        loss = self.domain_risks(batch, logits).sum()
         return loss, {"loss": loss}
 
     def infer(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
-from oodbench.core.deferred import F, torch
+from oodbench.core.deferred import torch
 from oodbench.datasets import Dataset
 from oodbench.hparams import Hparam, Space, uniform
 
@@ -24,6 +24,7 @@ class RDM(Algorithm):
     min_domains = 2
     min_batch_size = 2
     tolerates_bf16 = False  # Its narrowest kernel resolves losses more finely than a bf16 backbone gives them.
+    acts_on = "logits"
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:
@@ -42,7 +43,7 @@ class RDM(Algorithm):
         return space
 
     def objective(self, batch: Batch) -> Objective:
-        losses = F.cross_entropy(self.forward(batch.x)[1], batch.y, reduction="none")
+        losses = self.label_loss(self.forward(batch.x)[1], batch.y, reduction="none")
         by_domain = batch.by_domain(losses)
         worst = by_domain.index_select(0, by_domain.mean(dim=1).argmax(keepdim=True))[0]
         groups = torch.cat([torch.zeros_like(worst), torch.ones_like(losses)]).long()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
-from oodbench.core.deferred import F, torch
+from oodbench.core.deferred import torch
 from oodbench.hparams import Hparam, Space, uniform
 
 
@@ -16,10 +16,11 @@ class RSC(Algorithm):
         "rsc_b_drop_factor": Hparam(1 / 3, uniform(0, 0.5), maximum=1),
     }
     replayable = True
+    acts_on = "logits"
 
     def objective(self, batch: Batch) -> Objective:
         features = self.featurizer(batch.x)
-        loss = F.cross_entropy(self.classifier(features * self._kept(features.detach(), batch.y)), batch.y)
+        loss = self.label_loss(self.classifier(features * self._kept(features.detach(), batch.y)), batch.y)
         return loss, {"loss": loss}
 
     def _kept(self, features: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

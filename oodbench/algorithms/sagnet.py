@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
-from oodbench.core.deferred import F, torch
+from oodbench.core.deferred import torch
 from oodbench.hparams import Hparam, Space, log10_uniform
 
 _EPSILON = 1e-5
@@ -15,6 +15,7 @@ _EPSILON = 1e-5
 class SagNet(Algorithm):
     space: ClassVar[Space] = {"sag_w_adv": Hparam(0.1, log10_uniform(-2, 1))}
     replayable = True
+    acts_on = "features"
 
     def build(self) -> None:
         self.style_classifier = self.make_classifier()
@@ -29,13 +30,13 @@ class SagNet(Algorithm):
 
         content, style = _separate(self.featurizer(batch.x))
         mixed_style = style[draws["content_perm"]].lerp(style, draws["content_alpha"].view(-1, 1))
-        content_loss = F.cross_entropy(self.classifier(_combine(content, mixed_style)), batch.y)
+        content_loss = self.label_loss(self.classifier(_combine(content, mixed_style)), batch.y)
         self.descend(content_loss)
 
         # Training the style classifier leaves the featurizer alone, so one pass serves both phases.
         content, style = _separate(self.featurizer(batch.x))
         logits = self.style_classifier(_combine(content[draws["style_perm"]], style).detach())
-        style_loss = F.cross_entropy(logits, batch.y)
+        style_loss = self.label_loss(logits, batch.y)
         self.descend(style_loss, self.style_optimizer)
 
         logits = self.style_classifier(_combine(content[draws["adversary_perm"]].detach(), style))

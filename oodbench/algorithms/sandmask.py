@@ -25,8 +25,9 @@ class SANDMask(ANDMask):
             raise UserError("SANDMask with tau = 1 masks every gradient and never trains")
 
     def mask(self, agreement: torch.Tensor, deviations: Iterable[torch.Tensor]) -> torch.Tensor:
-        squares = torch.zeros_like(agreement)
+        squares, count = torch.zeros_like(agreement), 0
         for deviation in deviations:
             squares.addcmul_(deviation, deviation)
-        variance = squares.div_(self.task.n_domains - 1).clamp_(min=1e-30)
+            count += 1
+        variance = squares.div_(count - 1).clamp_(min=1e-30)
         return agreement.sub_(self.hparams["tau"]).mul_(self.hparams["k"]).div_(variance).tanh_().relu_()

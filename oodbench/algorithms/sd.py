@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
-from oodbench.core.deferred import F
 from oodbench.hparams import Hparam, Space, log10_uniform
 
 
@@ -13,9 +12,10 @@ from oodbench.hparams import Hparam, Space, log10_uniform
 class SD(Algorithm):
     space: ClassVar[Space] = {"sd_reg": Hparam(0.1, log10_uniform(-5, -1))}
     replayable = True
+    acts_on = "logits"
 
     def objective(self, batch: Batch) -> Objective:
         _, logits = self.forward(batch.x)
-        risk = F.cross_entropy(logits, batch.y)
+        risk = self.label_loss(logits, batch.y)
         penalty = logits.square().mean()
         return risk + self.hparams["sd_reg"] * penalty, {"loss": risk, "penalty": penalty}

@@ -16,6 +16,7 @@ _RESNET50_WIDTH = 2048
 class SelfReg(Algorithm):
     min_batch_size = 2
     replayable = True
+    acts_on = "features"
 
     def build(self) -> None:
         width = self.n_features
@@ -42,7 +43,7 @@ class SelfReg(Algorithm):
             return share * F.mse_loss(values, first) + (1 - share) * F.mse_loss(values, second.lerp(first, share))
 
         features, logits = self.forward(batch.x)
-        risk = F.cross_entropy(logits, batch.y)
+        risk = self.label_loss(logits, batch.y)
         penalty = pull(logits, logits) + _FEATURE_WEIGHT * pull(features, self.projector(features))
         loss = risk + risk.detach().clamp(max=1) * penalty
         return loss, {"loss": loss}

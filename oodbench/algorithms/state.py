@@ -24,7 +24,7 @@ PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _REBUILDABLE = (*_SEQUENCES.values(), *_MAPPINGS.values())
-_FIXED = ("task", "_built", "_default_optimizer", "_frozen_in_build", "_step_is_hidden")
+_FIXED = ("task", "_built", "_default_optimizer", "_frozen_in_build", "_has_several_optimizers", "_step_is_hidden")
 
 
 def named_parameters(algorithm: Algorithm) -> dict[str, nn.Parameter]:
@@ -42,7 +42,7 @@ def training_state(algorithm: Algorithm) -> dict[str, Any]:
     parameters = named_parameters(algorithm)
     return {
         "weights": algorithm.weights(),
-        "optimizers": {path: optimizer.state_dict() for path, optimizer in _saved_optimizers(algorithm).items()},
+        "optimizers": {path: optimizer.state_dict() for path, optimizer in all_optimizers(algorithm).items()},
         "attributes": Attributes(algorithm).save(),
         "modes": {name: module.training for name, module in algorithm.modules().named_modules()},
         "trainable": {name: parameter.requires_grad for name, parameter in parameters.items()},
@@ -58,7 +58,7 @@ def load_training_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
         setattr(algorithm, name, number)
     algorithm.load_weights(saved["weights"])
     Attributes(algorithm).restore(saved.get("attributes", {}))
-    modules, parameters, optimizers = algorithm.modules(), named_parameters(algorithm), _saved_optimizers(algorithm)
+    modules, parameters, optimizers = algorithm.modules(), named_parameters(algorithm), all_optimizers(algorithm)
     for path, optimizer_state in saved["optimizers"].items():
         load_optimizer(optimizers[path], optimizer_state)
     set_modes({modules.get_submodule(name): mode for name, mode in saved.get("modes", {}).items() if name})
@@ -68,7 +68,7 @@ def load_training_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
         parameters[name].grad = torch.empty_like(parameters[name]).copy_(gradient)
 
 
-def _saved_optimizers(algorithm: Algorithm) -> dict[str, torch.optim.Optimizer]:
+def all_optimizers(algorithm: Algorithm) -> dict[str, torch.optim.Optimizer]:
     """With those that another one wraps, as SAM does. They come first, so that it can link up with them on loading."""
     outer = optimizers_of(algorithm)
     held = {f"{path}.{name}": value for path in outer for name, value in vars(outer[path]).items()}

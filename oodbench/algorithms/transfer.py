@@ -7,7 +7,8 @@ from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
 from oodbench.core.deferred import nn, torch
-from oodbench.hparams import Hparam, Space, choice, log10_uniform, uniform
+from oodbench.core.errors import UserError
+from oodbench.hparams import Hparam, Hparams, Space, choice, log10_uniform, uniform
 
 
 @ALGORITHMS.register
@@ -26,6 +27,13 @@ class Transfer(Algorithm):
     }
     min_domains = 2
     replayable = True
+    acts_on = "features"
+
+    @classmethod
+    def check(cls, hparams: Hparams, n_domains: int) -> None:
+        super().check(hparams, n_domains)
+        if hparams["gda"] and hparams.get("optimizer", "adam") != "adam":
+            raise UserError("Transfer with gda = true has an optimiser of its own, so leave out optimizer")
 
     def build(self) -> None:
         self.adversary = copy.deepcopy(self.classifier)
@@ -35,7 +43,7 @@ class Transfer(Algorithm):
         return torch.optim.SGD(parameters, self.hparams["lr"]) if self.hparams["gda"] else self.adam(parameters)
 
     def gap(self, batch: Batch, features: torch.Tensor) -> torch.Tensor:
-        risks = batch.risks(self.adversary(features))
+        risks = self.domain_risks(batch, self.adversary(features))
         return self.hparams["t_lambda"] * (risks.max() - risks.min())
 
     def train_step(self, batch: Batch) -> Logs:

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
+from oodbench.algorithms.compatibility import HARD_LABELS
 from oodbench.core.deferred import F, torch
 from oodbench.hparams import Hparam, Space, log10_uniform
 
@@ -27,6 +28,11 @@ class TRM(Algorithm):
     min_domains = 2
     linear_head_only = True
     replayable = True
+    acts_on = "features"
+    refuses: ClassVar[dict[str, str]] = {
+        **HARD_LABELS,
+        "domains_per_step": "it weighs every pair of domains at every step",
+    }
 
     def build(self) -> None:
         n, bound = self.task.n_domains, self.n_features**-0.5

@@ -27,6 +27,8 @@ class URM(Algorithm):
         "urm_generator_output": Hparam("tanh", choice("tanh", "relu"), options=list(_LOWEST_FEATURE)),
     }
     replayable = True
+    acts_on = "features"
+    refuses: ClassVar[dict[str, str]] = {"head_init": "it squashes the features that the text vectors fit"}
 
     @classmethod
     def search_space(cls, dataset: Dataset) -> Space:
@@ -50,7 +52,7 @@ class URM(Algorithm):
     def train_step(self, batch: Batch) -> Logs:
         weight = self.hparams["urm_adv_lambda"]
         features, logits = self.forward(batch.x)
-        loss = F.cross_entropy(logits, batch.y) + weight * self._judged(features, as_noise=True, smoothing=0.0)
+        loss = self.label_loss(logits, batch.y) + weight * self._judged(features, as_noise=True, smoothing=0.0)
         self.descend(loss)
 
         noise = torch.empty_like(features).uniform_(_LOWEST_FEATURE[self.hparams["urm_generator_output"]], 1)

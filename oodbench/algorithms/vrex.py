@@ -15,9 +15,10 @@ class VREx(Algorithm):
         "vrex_penalty_anneal_iters": Hparam(500, log10_uniform(0, 4)),
     }
     replayable = True
+    acts_on = "logits"
 
     def objective(self, batch: Batch) -> Objective:
-        risks = batch.risks(self.forward(batch.x)[1])
+        risks = self.domain_risks(batch, self.forward(batch.x)[1])
         penalty = risks.var(correction=0)
         weight = self.annealed(self.hparams["vrex_penalty_anneal_iters"], 1.0, self.hparams["vrex_lambda"])
         loss = risks.mean() + weight * penalty

@@ -1,6 +1,7 @@
 """Featurizers and heads. This file imports no torch, so that planning can check a backbone's name."""
 
 import importlib.metadata
+import importlib.util
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from oodbench.core.errors import unknown
+from oodbench.core.errors import UserError, unknown
 from oodbench.core.hashing import digest
 
 SMALL_CNNS = ("cnn7", "mnist_cnn", "digits_cnn")
@@ -49,12 +50,14 @@ def pretraining(backbone: str, pretrained: bool) -> str:
 
 
 @cache
-def check_backbone(name: str, pretrained: bool, cache_dir: Path) -> None:
+def check_backbone(name: str, pretrained: bool, cache_dir: Path | None) -> None:
     """Importing timm takes seconds, so a name that it has accepted is remembered."""
-    if name in PARAMETER_COUNTS or name.startswith(("hf-hub:", "local-dir:")):
+    if name.startswith(OPEN_CLIP):
+        require_extra("open_clip", "clip", f"the backbone {name}")
+    if name in PARAMETER_COUNTS or name.startswith(("hf-hub:", "local-dir:", OPEN_CLIP)):
         return
-    accepted = cache_dir / "backbones" / digest(name, pretrained, importlib.metadata.version("timm"))
-    if os.path.exists(accepted):
+    accepted = cache_dir and cache_dir / "backbones" / digest(name, pretrained, importlib.metadata.version("timm"))
+    if accepted and os.path.exists(accepted):
         return
     import timm
 
@@ -62,6 +65,12 @@ def check_backbone(name: str, pretrained: bool, cache_dir: Path) -> None:
     valid = {*with_weights, *(tagged.partition(".")[0] for tagged in with_weights), *SMALL_CNNS}
     if name not in valid and (pretrained or not timm.is_model(name)):
         raise unknown("pretrained backbone" if timm.is_model(name) else "backbone", name, valid)
-    with suppress(OSError):  # The cache may be read-only.
-        accepted.parent.mkdir(parents=True, exist_ok=True)
-        accepted.touch()
+    if accepted:
+        with suppress(OSError):  # The cache may be read-only.
+            accepted.parent.mkdir(parents=True, exist_ok=True)
+            accepted.touch()
+
+
+def require_extra(module: str, extra: str, user: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{user} needs {module}; install it with: pip install 'oodbench[{extra}]'")

@@ -6,6 +6,7 @@ each direction. Parameters and their names stay as they are. A pair computes as 
 whenever its BatchNorm uses the batch's statistics, or either layer has been replaced or wrapped.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,6 +19,18 @@ class _Tracer(fx.Tracer):
 
 
 def fold_frozen_batch_norm(network: nn.Module) -> None:
+    for pair in _pairs(network):
+        pair.conv.forward, pair.norm.forward = pair.convolve, pair.normalise
+
+
+def fold_for_good(network: nn.Module) -> None:
+    """For a network that will never train: the kernels are changed once, and the BatchNorm layers go."""
+    for pair in _pairs(network):
+        pair.conv.weight, pair.conv.bias = (nn.Parameter(tensor, requires_grad=False) for tensor in pair.folded())
+        pair.norm.forward = pair.activate
+
+
+def _pairs(network: nn.Module) -> Iterator["_Pair"]:
     if not any(isinstance(module, nn.BatchNorm2d) for module in network.modules()):
         return
     try:
@@ -31,8 +44,7 @@ def fold_frozen_batch_norm(network: nn.Module) -> None:
     for node, conv in calls.items():
         norm: Any = calls.get(next(iter(node.users))) if len(node.users) == 1 else None
         if type(conv) is nn.Conv2d and _is_plain(norm) and called.count(conv) == called.count(norm) == 1:
-            pair = _Pair(network, str(node.target), str(next(iter(node.users)).target))
-            conv.forward, norm.forward = pair.convolve, pair.normalise  # type: ignore[method-assign, assignment]
+            yield _Pair(network, str(node.target), str(next(iter(node.users)).target))
 
 
 def _is_plain(norm: nn.Module | None) -> bool:
@@ -62,16 +74,19 @@ class _Pair:
         return frozen and all(parent._modules.get(name) is child for parent, name, child in self.links)
 
     def convolve(self, x: Tensor) -> Tensor:
+        return self.conv._conv_forward(x, *self.folded()) if self.is_folded() else nn.Conv2d.forward(self.conv, x)
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """The kernel and bias that do the work of both layers."""
         conv, norm = self.conv, self.norm
-        if not self.is_folded():
-            return nn.Conv2d.forward(conv, x)
         scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
         offset = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
-        return conv._conv_forward(x, conv.weight * scale[:, None, None, None], norm.bias + offset * scale)
+        return conv.weight * scale[:, None, None, None], norm.bias + offset * scale
 
     def normalise(self, x: Tensor) -> Tensor:
-        if not self.is_folded():
-            return type(self.norm).forward(self.norm, x)
+        return self.activate(x) if self.is_folded() else type(self.norm).forward(self.norm, x)
+
+    def activate(self, x: Tensor) -> Tensor:
         for child in self.norm.children():  # Timm's BatchNormAct2d holds its dropout and activation.
             x = child(x)
         return x

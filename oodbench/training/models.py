@@ -1,8 +1,11 @@
 """Building an algorithm, and saving it with all that is needed to load it again."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
@@ -16,7 +19,9 @@ from oodbench.core import layout
 from oodbench.core.errors import UserError
 from oodbench.core.hashing import seed_hash
 from oodbench.hparams import Hparams
-from oodbench.networks.featurizer import Featurizer
+from oodbench.networks import has_frozen_backbone
+from oodbench.networks.featurizer import PLAIN_GELU, Featurizer
+from oodbench.networks.prompts import zero_shot_weights
 from oodbench.results.protocol import MIN_BF16_IMAGE_SIZE
 from oodbench.training.evaluation import EVALUATION_BATCH
 from oodbench.training.spec import TrainSpec, algorithm_class
@@ -37,25 +42,31 @@ class Blueprint:
         return choose_hardware("fp32" if self.precision == "auto" and not safe else self.precision)
 
     def build(self, steps: int | None = None, n_unlabeled_domains: int = 0, cache_dir: Path | None = None) -> Algorithm:
+        """For a run of so many steps. What is slow to find out about the backbone is kept in `cache_dir`."""
+        head = None
+        if self.hparams.get("head_init") == "zero_shot":
+            head = partial(_zero_shot_head, self.hparams, self.classes, cache_dir)
+        return self._built({}, cache_dir, steps=steps, n_unlabeled_domains=n_unlabeled_domains, zero_shot_head=head)
+
+    def _built(self, overrides: Hparams, cache_dir: Path | None, **run: Any) -> Algorithm:
         hardware, kind = self.hardware(), algorithm_class(self.algorithm)
+        hparams = self.hparams | overrides
         compiled = hardware.compiles and kind.replayable
         if compiled:
             torch.compiler.reset()  # After a few shapes, such as earlier jobs' batches, torch would stop compiling.
 
         def make_featurizer(channels: int) -> Featurizer:
-            return Featurizer(self.hparams, channels, self.image_size, hardware.bf16, compiled)
+            return Featurizer(hparams, channels, self.image_size, hardware.bf16, compiled, cache_dir)
 
         task = Task(
-            len(self.classes),
-            self.n_domains,
-            self.channels,
-            make_featurizer,
-            hardware.device,
-            torch.float32,
-            steps,
-            n_unlabeled_domains,
+            len(self.classes), self.n_domains, self.channels, make_featurizer, hardware.device, torch.float32, **run
         )
-        return kind(task, self.hparams)
+        return kind(task, hparams)
+
+
+def _zero_shot_head(hparams: Hparams, classes: Sequence[str], cache_dir: Path | None) -> dict[str, Tensor]:
+    weight, bias = map(torch.tensor, zero_shot_weights(hparams, classes, cache_dir))
+    return {"weight": weight / weight.shape[1] ** 0.5, "bias": bias}  # The featurizer's vectors have that length.
 
 
 def initial_seed(spec: TrainSpec) -> int:
@@ -65,7 +76,9 @@ def initial_seed(spec: TrainSpec) -> int:
 
 def save_model(path: Path, blueprint: Blueprint, algorithm: Algorithm) -> None:
     attributes = {name: value for name, value in Attributes(algorithm).save().items() if name != "hparams"}
-    model = {"blueprint": asdict(blueprint), "weights": algorithm.weights(), "attributes": attributes}
+    model: dict[str, Any] = {"blueprint": asdict(blueprint), "weights": algorithm.weights(), "attributes": attributes}
+    if has_frozen_backbone(blueprint.hparams):
+        model["frozen_weights"] = algorithm.featurizer.weights_identity()
     save_tree(path, {"format_version": layout.FORMAT_VERSION, **model})
 
 
@@ -80,11 +93,31 @@ class Classifier:
         except SafetensorError as error:
             raise UserError(f"{path} is damaged ({error}); delete its folder and launch again") from None
         self.blueprint = Blueprint(**saved["blueprint"])
-        self.algorithm = replace(self.blueprint, hparams={**self.blueprint.hparams, "pretrained": False}).build()
+        hparams = self.blueprint.hparams
+        is_frozen, is_format_1 = has_frozen_backbone(hparams), saved.get("format_version", 1) == 1
+        self.algorithm = self.blueprint._built(
+            {} if is_frozen else {"pretrained": False, PLAIN_GELU: is_format_1}, None
+        )
+        if is_frozen and self.algorithm.featurizer.weights_identity() != saved["frozen_weights"]:
+            raise UserError(
+                f"the weights of {hparams['backbone']} are not those that {path} was trained on; "
+                "restore them, or launch again"
+            )
         self.algorithm.load_weights(saved["weights"])
         Attributes(self.algorithm).restore(saved.get("attributes", {}))  # Format 1 has none.
         self.algorithm.modules().eval()
         self.device = self.algorithm.task.device
+
+    def merged(self) -> Self:
+        """A copy whose `algorithm.weights()` are all there is: LoRA's products added in, a frozen backbone included."""
+        plain = copy.copy(self)
+        plain.algorithm = copy.deepcopy(self.algorithm)
+        for module in list(plain.algorithm.modules().modules()):
+            if isinstance(module, Featurizer):
+                module.make_plain(self.device)
+        if self.blueprint.hparams.get("tuning") == "lora":
+            plain.blueprint = replace(self.blueprint, hparams=self.blueprint.hparams | {"tuning": "full"})
+        return plain
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ from oodbench.results.protocol import MIN_BF16_IMAGE_SIZE
 from oodbench.training.models import Blueprint
 from tests.helpers import dataset
 
-BUILT_IN = [name for name in ALGORITHMS if ALGORITHMS[name].__module__.startswith("oodbench.")]
+BUILT_IN = [
+    name for name in ALGORITHMS if ALGORITHMS[name].__module__.startswith("oodbench.") and ALGORITHMS[name].trains
+]
 DELAYS = ("anneal_iters", "burnin_iters", "iters", "linear_steps", "sma_start_iter")
 
 

@@ -8,25 +8,31 @@ from typing import Any
 
 from oodbench import hparams
 from oodbench.algorithms import ALGORITHMS
+from oodbench.algorithms.base import space_for
 from oodbench.core.errors import UserError, unknown
 from oodbench.core.hashing import seed_hash
 from oodbench.datasets import Dataset
-from oodbench.hparams import Draw, Hparams
+from oodbench.hparams import Draw, Hparams, Space
 from oodbench.jobs.sweep_file import Range, RowSettings, Search, Sweep
+from oodbench.results.protocol import NETWORK_HPARAMS
 from oodbench.training.spec import SWAD_HPARAMS, SWAD_SUFFIX, algorithm_class
 
 DEFAULT_DRAWS = 20
 _BACKBONE_SWITCHES = {"resnet18": "resnet18.tv_in1k", "resnet50_augmix": "resnet50.ram_in1k"}
 _VIT_SWITCHES = ("vit", "dinov2", "vit_attn_tune")
+_USED_WITHOUT_TRAINING = (*NETWORK_HPARAMS, "prompts", "class_names")
 
 
 class HparamSearch:
     """Random draws, times the points of the grid, times the repeats."""
 
     def __init__(self, sweep: Sweep, algorithm: str, dataset: Dataset, row: RowSettings | None = None) -> None:
-        space = dict(algorithm_class(algorithm).search_space(dataset))
-        if algorithm.endswith(SWAD_SUFFIX):
-            space |= SWAD_HPARAMS
+        self._kind, self._dataset = algorithm_class(algorithm), dataset
+        self._of_swad = SWAD_HPARAMS if algorithm.endswith(SWAD_SUFFIX) else {}
+        if self._of_swad and not self._kind.trains:
+            raise UserError(f"{self._kind.__name__} trains nothing, so there is nothing for SWAD to average")
+        space = {**self._kind.search_space(dataset), **self._of_swad}
+        self._spaces: dict[str, Space] = {}
         self.fixed: dict[str, Any] = {}
         self.grid: dict[str, list[Any]] = {}
         self.searched: dict[str, Range] = {}
@@ -38,8 +44,11 @@ class HparamSearch:
         for layer, valid in layers:
             self._apply(layer, valid, set(space))
         self.stated_by_row = {*_without_switches(row.hparams), *row.grid, *row.search} if row else set()
+        if row:
+            self._pin()
         self.grid = dict(sorted(self.grid.items()))
-        self.space = space | {name: replace(space[name], draw=_draw(own)) for name, own in self.searched.items()}
+        self.space = self._space_for("full")
+        """Ids leave out the values that are its defaults, under any tuning."""
         for name, own in self.searched.items():
             _check_range(name, own, self.space[name])
         self._repeats = sweep.repeats
@@ -47,6 +56,30 @@ class HparamSearch:
         self._draws = range(sweep.n_hparams_from, n_hparams)
         if not self._draws:
             raise UserError("n_hparams_from should be below n_hparams")
+        if not self._kind.trains:
+            self._draws, self._repeats = range(1), 1
+
+    def _pin(self) -> None:
+        """What the algorithm fixes counts as the row's own, so that the row stays in the sweep's table."""
+        pinned = self._kind.pinned
+        for name in self.stated_by_row & pinned.keys():
+            if self.fixed.get(name) != pinned[name]:
+                raise UserError(f"{self._kind.__name__} always has {name} = {pinned[name]!r}")
+        for table in (self.fixed, self.grid, self.searched):
+            for name in list(table):
+                if name in pinned or not (self._kind.trains or name in _USED_WITHOUT_TRAINING):
+                    del table[name]
+        if self.searched and not self._kind.trains:
+            raise UserError(f"{self._kind.__name__} has one draw, so give {min(self.searched)} a grid, not a search")
+        self.fixed |= pinned
+        self.stated_by_row |= pinned.keys()
+
+    def _space_for(self, tuning: str) -> Space:
+        if tuning not in self._spaces:
+            space = {**space_for(self._kind, self._dataset, tuning), **self._of_swad}
+            drawn = {name: replace(space[name], draw=_draw(own)) for name, own in self.searched.items()}
+            self._spaces[tuning] = space | drawn
+        return self._spaces[tuning]
 
     def _apply(self, layer: Search, valid: set[str], own: set[str]) -> None:
         fixed = _without_switches(layer.hparams)
@@ -69,6 +102,8 @@ class HparamSearch:
         points = [dict(zip(self.grid, values, strict=True)) for values in product(*self.grid.values())]
         for draw, repeat, point in product(self._draws, range(self._repeats), points):
             values = hparams.resolve(self.space, draw, trial_seed, self.fixed | point)
+            if (tuning := values.get("tuning", "full")) != "full":
+                values = hparams.resolve(self._space_for(tuning), draw, trial_seed, self.fixed | point)
             # By its values and not its position, so that a wider grid reuses the finished points.
             number = seed_hash(draw, repeat, [values[name] for name in point]) if point or repeat else draw
             yield number, values
