@@ -2,47 +2,34 @@
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from oodbench.core.deferred import torch
 from oodbench.core.errors import UserError
+from oodbench.core.hashing import digest
+from oodbench.core.plugins import code_version
 from oodbench.core.registry import Registry
 from oodbench.core.settings import Settings
-from oodbench.datasets.cache import Images as Pixels
 from oodbench.dsi.settings import MAX_SETTINGS
 from oodbench.hparams import Hparams
+from oodbench.posthoc.images import PLAIN, Outputs, Source, View
+from oodbench.posthoc.images import Images as Images
+from oodbench.posthoc.passes import Passes, infer
+from oodbench.posthoc.stopwatch import Stopwatch
 from oodbench.results.posthoc import Member, Sees, Takes
 
 if TYPE_CHECKING:
+    from oodbench.training.combined import Network
     from oodbench.training.models import Classifier
 
-
-@dataclass(frozen=True, eq=False)
-class Images:
-    """Some images of one domain, in a seeded, shuffled order and without their labels."""
-
-    name: str
-    """Tells these from the job's other images."""
-    pixels: Pixels
-    indices: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def batches(self, size: int, device: torch.device) -> Iterator[torch.Tensor]:
-        """Each is [n, channels, side, side] in [0, 1]."""
-        from oodbench.training.batches import as_floats
-
-        for start in range(0, len(self), size):
-            yield as_floats(torch.from_numpy(self.pixels[self.indices[start : start + size]]), device)
+Fitted: TypeAlias = "dict[str, torch.Tensor]"
+_LARGE_CHECKPOINT = 2**24
 
 
 class Method:
@@ -58,6 +45,11 @@ class Method:
 
     def __init__(self, root: Path, members: Sequence[Member], options: Mapping[str, Any]) -> None:
         self.root, self.members, self.options = root, members, options
+        self.stopwatch = Stopwatch()
+        self.passes: Passes | None = None
+        """A job's cache."""
+        self.fits: dict[str, Fitted] = {}
+        """What `fit` returned, by the setting's JSON."""
 
     @classmethod
     def settings(cls, options: Mapping[str, Any], where: str = "") -> Sequence[Settings]:
@@ -65,35 +57,28 @@ class Method:
         fixed, choose = {key: value for key, value in options.items() if key != "choose"}, options.get("choose", {})
         if not isinstance(choose, dict) or not all(isinstance(values, list) and values for values in choose.values()):
             raise UserError(f"{where}.choose: should give a list of values for each setting")
+        if both := fixed.keys() & choose.keys():
+            raise UserError(f"{where}: {min(both)} is both fixed and under choose")
         if math.prod(map(len, choose.values())) > MAX_SETTINGS:
             raise UserError(f"{where}.choose: at most {MAX_SETTINGS} settings can be tried")
         points = (dict(zip(choose, values, strict=True)) for values in product(*choose.values()))
-        return [cls.Setting.parse(fixed | point, where) for point in points]
+        return list({repr(own): own for own in (cls.Setting.parse(fixed | point, where) for point in points)}.values())
 
     @classmethod
     def check(cls, setting: Any, algorithm: str, draws: Sequence[Hparams]) -> None:
         """Refuse, at planning time, a row that the method cannot apply to. `draws` are those of one cell."""
 
-    def load(self, member: Member) -> Classifier:
-        """A fresh copy, which the method may change."""
-        from oodbench.training.models import Classifier
-
-        return Classifier(member.checkpoint(self.root))
-
-    @cached_property
-    def model(self) -> Classifier:
-        """The model that the rule picked. All calls share it, so leave it unchanged."""
-        return self.load(self.members[0])
-
-    def plain_logits(self, images: Images) -> torch.Tensor:
-        """The picked model's own, which the method's are compared with."""
-        from oodbench.training.evaluation import EVALUATION_BATCH
-
-        return torch.cat([self.model(batch).cpu() for batch in images.batches(EVALUATION_BATCH, self.model.device)])
+    def fit(self, setting: Any, source: Source) -> Fitted:
+        """Whatever the method takes from the training domains. It is saved, so that `predict` needs no dataset."""
+        return {}
 
     def logits(self, images: Images, setting: Any) -> torch.Tensor:
-        """[image, class], in the order of `images`."""
+        """[image, class], in the order of `images`. Nothing that it learns from them may outlast the call."""
         raise NotImplementedError
+
+    def network(self, setting: Any) -> Network:
+        """The same function as one module, for `export`."""
+        raise UserError(f"{self.name()} does not give a fixed network")
 
     def figures(self, images: Sequence[Images], setting: Any) -> dict[str, Any]:
         """Further fields of `Scores` for these images, whose logits have been asked for."""
@@ -102,6 +87,48 @@ class Method:
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Further keys for the job's record, and for its entry in `models`."""
         return {}, {}
+
+    @classmethod
+    def name(cls) -> str:
+        return str(vars(cls).get("registry_name", cls.__name__))
+
+    def fitted(self, setting: Settings) -> Fitted:
+        return self.fits[setting.model_dump_json()]
+
+    def load(self, member: Member) -> Classifier:
+        """A fresh copy, which the method may change."""
+        from oodbench.training.models import Classifier
+
+        path = member.checkpoint(self.root)
+        with self.stopwatch.paused():
+            if path.exists() and path.stat().st_size > _LARGE_CHECKPOINT:
+                gc.collect()  # Networks refer to themselves, so dropped ones would pile up.
+            return Classifier(path)
+
+    @cached_property
+    def model(self) -> Classifier:
+        """The model that the rule picked. All calls share it, so leave it unchanged."""
+        return self.load(self.members[0])
+
+    def outputs(self, images: Images, view: View = PLAIN, member: Member | None = None) -> Outputs:
+        """The picked model's, or another member's. They are computed once and shared."""
+        member = member or self.members[0]
+        return self._outputs(self.model if member == self.members[0] else self.load(member), member, images, view)
+
+    def outputs_of(self, model: Classifier, images: Images) -> Outputs:
+        """Those of a changed copy. If its backbone was frozen in training, that must be unchanged."""
+        return self._outputs(model, None, images, PLAIN)
+
+    def _outputs(self, model: Classifier, member: Member | None, images: Images, view: View) -> Outputs:
+        if self.passes is None or images.portion is None:
+            return infer(model, images, view)
+        if view is not PLAIN:
+            view = view._replace(name=digest(self.name(), self.revision, code_version(type(self)), view.name))
+        return self.passes.outputs(model, member, images, view)
+
+    def plain_logits(self, images: Images) -> torch.Tensor:
+        """The picked model's own, which the method's are compared with."""
+        return self.outputs(images).logits
 
 
 METHODS: Registry[Method] = Registry("post-hoc method")

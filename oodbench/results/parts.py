@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oodbench.datasets.cache import Images
+from oodbench.datasets.corruptions import Corrupted, Corruption
 from oodbench.datasets.splits import Split, split_domain
 from oodbench.datasets.trial import TrialData
 from oodbench.results.protocol import Protocol
+
+LEAVE_ONE_OUT = "leave_one_out"
 
 
 class Portion(NamedTuple):
@@ -16,10 +20,16 @@ class Portion(NamedTuple):
     part: str
     env: int
     indices: np.ndarray
+    corruption: Corruption | None = None
 
     @property
     def name(self) -> str:
         return f"{self.part}-{self.env}"
+
+    def pixels(self, data: TrialData) -> Images:
+        """The whole domain's, as the method must see them."""
+        clean = data.images(self.env)
+        return Corrupted(clean, self.corruption) if self.corruption else clean
 
 
 def scored_split(data: TrialData, env: int, protocol: Protocol, tested: bool = False) -> Split:
@@ -52,7 +62,17 @@ def portions(
     """With no target, the training domains' held-out splits stand in for the test images."""
     if target is not None and part in ("test", "test_out"):
         split = scored_split(data, target, protocol, tested=True)
-        return [Portion(part, target, split.inside if part == "test" else split.outside)]
-    envs = protocol.validating_envs if part == "validation_domain" else train_envs
-    found = (Portion(part, env, scored_split(data, env, protocol).outside) for env in envs)
+        found = [
+            Portion(
+                part, target, split.inside if part == "test" else split.outside, getattr(protocol, "corruption", None)
+            )
+        ]
+    else:
+        envs = protocol.validating_envs if part == "validation_domain" else train_envs
+        found = [Portion(part, env, scored_split(data, env, protocol).outside) for env in envs]
     return [portion for portion in found if len(portion.indices)]
+
+
+def unseen_portion(data: TrialData, protocol: Protocol, env: int) -> Portion:
+    """The images of a training domain on which the leave-one-out rule scores the runs that did without it."""
+    return Portion(LEAVE_ONE_OUT, env, scored_split(data, env, protocol, tested=True).inside)

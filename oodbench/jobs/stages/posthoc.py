@@ -1,9 +1,13 @@
 """Applying a post-hoc method to the models that one rule selects in one cell."""
 
+from collections import namedtuple
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pydantic import Field
+
 from oodbench.core import layout
+from oodbench.core.errors import UserError, unknown
 from oodbench.core.files import write_json
 from oodbench.core.hashing import digest
 from oodbench.core.plugins import code_version
@@ -14,8 +18,8 @@ from oodbench.jobs.planning.trial_plan import Cell, TrialPlan
 from oodbench.jobs.stages.base import Stage, Work, refuse_changed
 from oodbench.jobs.stages.select import SELECT, selected_models
 from oodbench.posthoc import METHODS
-from oodbench.posthoc.applying import apply
-from oodbench.results.parts import Portion, portions
+from oodbench.posthoc.applying import Application, Fold
+from oodbench.results.parts import LEAVE_ONE_OUT, Portion, portions, unseen_portion
 from oodbench.results.protocol import Protocol
 from oodbench.results.recipes import PosthocRow
 from oodbench.results.rules import RULES
@@ -38,14 +42,41 @@ class PosthocSpec(Settings):
     """The key of the select job."""
     parts: list[str]
     """The test images, and where there are settings to choose among, those that the rule may tune on."""
+    metric: str = "accuracy"
+    options_without: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """By held-out training domain, where the options must differ, as DSI's denoisers do."""
+
+    @property
+    def held_out_envs(self) -> list[int]:
+        """The training domains that are in turn treated as unseen, to choose a setting."""
+        return self.train_envs if LEAVE_ONE_OUT in self.parts else []
 
     def check_code(self) -> None:
         refuse_changed(f"the code of {self.method}", code_version(METHODS[self.method]), self.code)
         algorithm_code = code_version(algorithm_class(self.algorithm))
         refuse_changed(f"the code of {self.algorithm}", algorithm_code, self.algorithm_code)
 
-    def portions(self, work: Work) -> dict[str, list[Portion]]:
-        return {part: portions(part, work.data, self.protocol, self.train_envs, self.target) for part in self.parts}
+    def portions(self, work: Work) -> dict[str, list[Any]]:
+        """Without corruption, for DSI's transfers."""
+        bare = namedtuple("bare", ["part", "env", "indices"])
+        return {part: [bare(*own[:3]) for own in domains] for part, domains in self._portions(work).items()}
+
+    def _portions(self, work: Work) -> dict[str, list[Portion]]:
+        """Those for the cell's own models."""
+        parts = (part for part in self.parts if part != LEAVE_ONE_OUT)
+        return {part: portions(part, work.data, self.protocol, self.train_envs, self.target) for part in parts}
+
+    def folds(self, work: Work) -> list[Fold]:
+        """The cell's own models, then those without each held-out domain. Empty if any are missing."""
+        takes = METHODS[self.method].takes
+        members = selected_models(work.root, self.selection, takes)
+        folds = [Fold(members, self.options, self.train_envs, self._portions(work))]
+        for env in self.held_out_envs:
+            members = selected_models(work.root, self.selection, takes, without=env)
+            others = [other for other in self.train_envs if other != env]
+            parts = {LEAVE_ONE_OUT: [unseen_portion(work.data, self.protocol, env)]}
+            folds.append(Fold(members, self.options_without.get(str(env), self.options), others, parts))
+        return folds if all(fold.members for fold in folds) else []
 
 
 class Posthoc(Stage[PosthocSpec]):
@@ -57,13 +88,19 @@ class Posthoc(Stage[PosthocSpec]):
         sweep = trial.plan.sweep
         for name, (method, options) in sweep.variants.items():
             if METHODS[method].stage == self.name:
+                only, own = _only(trial, name), {key: value for key, value in options.items() if key != "rows"}
                 for cell in trial.cells:
-                    yield from self.cell_jobs(trial, cell, name, method, options)
+                    if not only or cell.row.label in only:
+                        yield from self.cell_jobs(trial, cell, name, method, own)
 
     def cell_jobs(self, trial: TrialPlan, cell: Cell, name: str, method: str, options: dict[str, Any]) -> Iterable[Job]:
         settings = METHODS[method].settings(options, f"posthoc.{name}")
-        for setting in settings:
-            METHODS[method].check(setting, cell.row_plan.algorithm, [run.hparams for run in cell.planned])
+        try:
+            for setting in settings:
+                METHODS[method].check(setting, cell.row_plan.algorithm, [run.hparams for run in cell.planned])
+        except UserError as error:
+            hint = f". To leave that row out, list the others under posthoc.{name}.rows" * (len(trial.rows) > 1)
+            raise UserError(f"posthoc.{name} cannot apply to {cell.row.label}: {error}{hint}") from None
         row = self.row(trial, cell, name, method, [setting.model_dump(exclude_defaults=True) for setting in settings])
         for rule in trial.plan.sweep.rules:
             yield (select := SELECT.job(trial, cell, rule))
@@ -72,12 +109,16 @@ class Posthoc(Stage[PosthocSpec]):
 
     def row(self, trial: TrialPlan, cell: Cell, name: str, method: str, determinants: Any) -> PosthocRow:
         kind, table = METHODS[method], cell.row.table
+        corruption = getattr(cell.row.recipe.protocol, "corruption", None)
         return PosthocRow(
             label=name,
             n_training=table.n_training,
             protocol=table.protocol,
             method=method,
-            recipe=digest(method, kind.revision, code_version(kind), determinants),
+            recipe=digest(
+                method, kind.revision, code_version(kind), determinants, *[str(corruption)] * bool(corruption)
+            ),
+            only=_only(trial, name),
             rules=trial.plan.sweep.rules,
         )
 
@@ -97,6 +138,7 @@ class Posthoc(Stage[PosthocSpec]):
             rule=rule,
             selection=select.key,
             parts=["test", *[RULES[rule].tunes_on] * tuned],
+            metric=cell.row.rule_settings.metric,
         )
 
     def job(self, trial: TrialPlan, cell: Cell, row: PosthocRow, spec: PosthocSpec, needs: list[str]) -> Job:
@@ -106,12 +148,16 @@ class Posthoc(Stage[PosthocSpec]):
     def run(self, spec: PosthocSpec, work: Work) -> None:
         spec.check_code()
         kind, models, particulars = METHODS[spec.method], [], dict[str, Any]()
-        if members := selected_models(work.root, spec.selection, kind.takes):
-            method = kind(work.root, members, spec.options)
-            tried = apply(method, kind.settings(spec.options), work.data, spec.portions(work))
-            particulars, of_the_model = method.describe()
+        if folds := spec.folds(work):
+            application, members = (
+                Application(kind, work.root, work.data, spec.protocol, spec.metric, folds),
+                folds[0].members,
+            )
+            particulars, of_the_model = application.run().describe()
+            application.write(work.folder)
+            of_the_model |= {"predicted": [portion.name for portion in folds[0].parts["test"]]}
             pick = {"run_id": members[0].run_id, "step": members[0].step, "rules": [spec.rule], "members": members}
-            models.append({**pick, **of_the_model, "results": [result.as_json() for result in tried]})
+            models.append({**pick, **of_the_model, "results": [result.as_json() for result in application.tried]})
         record = {
             "format_version": layout.FORMAT_VERSION,
             "method": spec.method,
@@ -120,12 +166,25 @@ class Posthoc(Stage[PosthocSpec]):
             "variant": spec.name,
             "target": spec.target,
             "rules": [spec.rule],
+            "metric": spec.metric,
             "rows": list(work.job.rows.values()),
             "classes": list(work.data.contents.classes),
             **particulars,
             "models": models,
         }
         write_json(work.folder / self.records[0], record)
+
+
+def _only(trial: TrialPlan, name: str) -> list[str]:
+    """The rows that a variant is limited to, if any."""
+    only, labels = trial.plan.sweep.variants[name][1].get("rows"), [row.label for row in trial.rows]
+    if only is None:
+        return []
+    if not only or not isinstance(only, list):
+        raise UserError(f"posthoc.{name}.rows: should be a list of the rows that it applies to")
+    for stranger in (label for label in only if label not in labels):
+        raise unknown(f"row under posthoc.{name}", stranger, labels)
+    return only
 
 
 def describe(cell: Cell, spec: PosthocSpec) -> str:

@@ -1,6 +1,7 @@
 """Applying one rule to one cell, for the post-hoc methods. The tables call the same rule themselves."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from oodbench.core import layout
@@ -11,10 +12,12 @@ from oodbench.jobs.graph import Job
 from oodbench.jobs.planning.trial_plan import Cell, TrialPlan
 from oodbench.jobs.stages.base import Stage, Work, refuse_changed
 from oodbench.results.markers import read_marker
+from oodbench.results.parts import LEAVE_ONE_OUT
 from oodbench.results.posthoc import Member, Takes
 from oodbench.results.recipes import RuleSettings
-from oodbench.results.records import read_run
-from oodbench.results.rules import RULES, best_of_each_run, candidates
+from oodbench.results.records import Run, read_run
+from oodbench.results.rules import RULES, Candidate, best_of_each_run, candidates
+from oodbench.results.rules.leave_one_out import draw_of
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +57,39 @@ class Select(Stage[SelectSpec]):
         if ranked:
             picks[spec.rule] = {"run_id": ranked[0].run.id, "step": ranked[0].checkpoint.step, "score": ranked[0].score}
         selection = {"picks": picks, "ranked": [Member.of(candidate) for candidate in ranked], "missing": missing}
+        if RULES[spec.rule].reads_auxiliary_runs:
+            selection["without"] = _stand_ins(ranked, runs, spec.target)
         write_json(work.folder / layout.SELECTION, {"format_version": layout.FORMAT_VERSION, **selection})
 
 
-def selected_models(root: Path, key: str, takes: Takes) -> list[Member]:
-    """What a select job picked, the best first. Empty if there is none, or if a checkpoint was not kept."""
-    ranked = [Member(*member) for member in read_json(root / key / layout.SELECTION)["ranked"]]
-    members = ranked[: 1 if takes == "picked" else None]
+def _stand_ins(ranked: Sequence[Candidate], runs: Sequence[Run], target: int | None) -> dict[int, list[Member]]:
+    """By training domain, the same draws and steps of the runs that did without it."""
+    found: dict[int, list[Member]] = {}
+    for pick in ranked:
+        for run in runs:
+            if run.slot.auxiliary and draw_of(run) == draw_of(pick.run):
+                (env,) = set(run.slot.test_envs) - {target}
+                found.setdefault(env, []).append(Member(run.id, pick.checkpoint.step, run.stamp))
+    return found
+
+
+def keeps_stand_ins(trial: TrialPlan) -> bool:
+    """Whether some method's settings are chosen with the auxiliary runs' checkpoints."""
+    sweep = trial.plan.sweep
+    # Format 1's DSI results chose without them, and are reused as they are.
+    names = sweep.posthoc if trial.holdings.format_1.has_dsi else sweep.variants
+    is_tuned = any(sweep.variants[name][1].get("choose") for name in names)
+    return is_tuned and any(RULES[rule].tunes_on == LEAVE_ONE_OUT for rule in sweep.rules)
+
+
+def selected_models(root: Path, key: str, takes: Takes, without: int | None = None) -> list[Member]:
+    """What a select job picked, the best first, or their stand-ins that did without a training domain.
+
+    Empty if there is none, or if a checkpoint was not kept.
+    """
+    selection = read_json(root / key / layout.SELECTION)
+    ranked = selection["ranked"] if without is None else selection["without"].get(str(without), [])
+    members = [Member(*member) for member in ranked[: 1 if takes == "picked" else None]]
     if all(member.checkpoint(root).exists() for member in members):
         return members
     log.warning("The rule picks a checkpoint that was not kept; launch with keep_checkpoints = 'all'")
