@@ -34,10 +34,9 @@ class AdaBN(Method):
             raise _without_batch_norm(backbone)
 
     def logits(self, images: Images, setting: Any) -> torch.Tensor:
-        model, seen = self.load(self.members[0]), 0
         with self.stopwatch.paused():
-            norms = layers(model, nn.modules.batchnorm._BatchNorm)
-        if not norms:
+            model, seen = self.model.merged(), 0
+        if not (norms := layers(model, nn.modules.batchnorm._BatchNorm)):
             raise _without_batch_norm(model.blueprint.hparams["backbone"])
         for batch in stream(images, setting.batch_size, model):
             seen += len(batch)

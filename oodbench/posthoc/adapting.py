@@ -23,9 +23,7 @@ def entropy(logits: torch.Tensor) -> torch.Tensor:
 
 
 def layers(model: Classifier, *kinds: type) -> list[Any]:
-    """A frozen backbone's are among them."""
-    everything = [*model.algorithm.modules().modules(), *model.algorithm.featurizer.backbone.modules()]
-    return [layer for layer in dict.fromkeys(everything) if isinstance(layer, kinds)]
+    return [layer for layer in model.algorithm.modules().modules() if isinstance(layer, kinds)]
 
 
 def stream(images: Images, size: int, model: Classifier) -> Iterator[torch.Tensor]:

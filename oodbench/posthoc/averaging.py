@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oodbench.core.deferred import torch
@@ -12,6 +11,7 @@ from oodbench.hparams import Hparams
 from oodbench.posthoc.base import Method
 from oodbench.posthoc.images import Images
 from oodbench.posthoc.suitability import overrides
+from oodbench.results.posthoc import Member
 
 if TYPE_CHECKING:
     from oodbench.training.combined import Network
@@ -25,8 +25,6 @@ class Averaging(Method):
     def check(cls, setting: Any, algorithm: str, draws: Sequence[Hparams]) -> None:
         if overrides(algorithm, "forward", "infer"):
             raise UserError(f"{cls.name()} averages a featurizer and a classifier, and {algorithm} predicts otherwise")
-        if any(draw["tuning"] == "lora" for draw in draws):
-            raise UserError(f"{cls.name()} cannot average LoRA: the mean of its factors is not that of their products")
 
     def averaged(self, setting: Any) -> Classifier:
         raise NotImplementedError
@@ -41,12 +39,21 @@ class Averaging(Method):
 
         return Network([self.averaged(setting)])
 
+    def start_from(self, member: Member) -> Classifier:
+        """A copy to blend others into. LoRA is merged, as the mean of its factors is not that of their products."""
+        model = self.load(member)
+        return model.merged() if self._has_lora else model
 
-def blend(model: Classifier, checkpoint: Path, share: float) -> None:
-    """Move the model's weights that share of the way to the checkpoint's, which are read one at a time."""
-    from safetensors import safe_open
+    def blend(self, model: Classifier, member: Member, share: float) -> None:
+        """Move the model's weights that share of the way to the member's."""
+        from safetensors import safe_open
 
-    with safe_open(checkpoint, "pt") as file:
-        for name, weight in model.algorithm.weights().items():
-            if name.startswith(("featurizer.", "classifier.")) and weight.is_floating_point():
-                weight.lerp_(file.get_tensor(f"weights/{name}").to(weight), share)
+        merged = self.start_from(member).algorithm.weights() if self._has_lora else None
+        with safe_open(member.checkpoint(self.root), "pt") as file:
+            for name, weight in model.algorithm.weights().items():
+                if name.startswith(("featurizer.", "classifier.")) and weight.is_floating_point():
+                    weight.lerp_((merged[name] if merged else file.get_tensor(f"weights/{name}")).to(weight), share)
+
+    @property
+    def _has_lora(self) -> bool:
+        return self.model.blueprint.hparams.get("tuning") == "lora"

@@ -10,7 +10,7 @@ from oodbench.core.errors import UserError
 from oodbench.core.settings import Settings
 from oodbench.hparams import Hparams
 from oodbench.networks import has_frozen_backbone
-from oodbench.posthoc.averaging import Averaging, blend
+from oodbench.posthoc.averaging import Averaging
 from oodbench.posthoc.base import METHODS, Fitted
 from oodbench.posthoc.images import Source
 from oodbench.posthoc.suitability import lacks_batch_norm
@@ -48,23 +48,23 @@ class DiWA(Averaging):
         if setting.soup == "uniform":
             return {"kept": torch.arange(len(self.members))}
         ranked = sorted(self.members, key=lambda member: (-source.recorded_score(member), member.run_id))
-        kept, soup = ranked[:1], self.load(ranked[0])
+        kept, soup = ranked[:1], self.start_from(ranked[0])
 
         def score() -> float:
             return source.score(lambda images: self.outputs_of(soup, images).logits)
 
         best = score()
         for member in ranked[1:]:
-            blend(soup, member.checkpoint(self.root), 1 / (len(kept) + 1))
+            self.blend(soup, member, 1 / (len(kept) + 1))
             if (with_it := score()) >= best:
                 kept, best = [*kept, member], with_it
             else:
-                blend(soup, member.checkpoint(self.root), -1 / len(kept))  # Takes it out, with no copy to keep.
+                self.blend(soup, member, -1 / len(kept))  # Takes it out, with no copy to keep.
         return {"kept": torch.tensor([self.members.index(member) for member in kept])}
 
     def averaged(self, setting: Any) -> Classifier:
         first, *others = (self.members[position] for position in self.fitted(setting)["kept"].tolist())
-        soup = self.load(first)
+        soup = self.start_from(first)
         for count, member in enumerate(others, start=2):
-            blend(soup, member.checkpoint(self.root), 1 / count)
+            self.blend(soup, member, 1 / count)
         return soup

@@ -49,6 +49,8 @@ class Passes:
 
     def __init__(self, root: Path, data: TrialData, stopwatch: Stopwatch) -> None:
         self._folder, self._data, self._stopwatch = root / FOLDER, data, stopwatch
+        self.cache_dir = Path(data.dataset.ref.cache_dir)
+        """The one that all sweeps share."""
         self._feature_caches: dict[str, FeatureCache] = {}
 
     def outputs(self, model: Classifier, member: Member | None, images: Images, view: View) -> Outputs:

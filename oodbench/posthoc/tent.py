@@ -38,7 +38,7 @@ class Tent(Method):
 
     def logits(self, images: Images, setting: Any) -> torch.Tensor:
         with self.stopwatch.paused():
-            model = self.load(self.members[0])
+            model = self.model.merged()
             optimizer = torch.optim.Adam(_unfrozen_norms(model), setting.lr)
         predicted = []
         for batch in stream(images, setting.batch_size, model):
@@ -55,8 +55,7 @@ class Tent(Method):
 
 def _unfrozen_norms(model: Classifier) -> list[nn.Parameter]:
     """The scales and shifts of the backbone's BatchNorm, or where it has none, of its other normalisation."""
-    for layer in layers(model, nn.Module):
-        layer.requires_grad_(False)
+    model.algorithm.modules().requires_grad_(False)
     batch_norm = nn.modules.batchnorm._BatchNorm
     norms = layers(model, batch_norm)
     for norm in norms:

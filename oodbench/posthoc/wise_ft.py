@@ -10,7 +10,7 @@ from pydantic import Field
 from oodbench.core.errors import UserError
 from oodbench.core.settings import Settings
 from oodbench.hparams import Hparams
-from oodbench.posthoc.averaging import Averaging, blend
+from oodbench.posthoc.averaging import Averaging
 from oodbench.posthoc.base import METHODS
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class WiSEFT(Averaging):
             raise UserError("wise_ft cannot take an adapter back to the zero-shot model, as it starts at random")
 
     def averaged(self, setting: Any) -> Classifier:
-        model = self.load(self.members[0])
-        model.algorithm.load_weights(model.blueprint.build().weights())
-        blend(model, self.members[0].checkpoint(self.root), setting.alpha)
+        model = self.start_from(self.members[0])
+        model.algorithm.load_weights(model.blueprint.build(cache_dir=self.passes and self.passes.cache_dir).weights())
+        self.blend(model, self.members[0], setting.alpha)
         return model

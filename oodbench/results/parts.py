@@ -7,7 +7,7 @@ import numpy as np
 
 from oodbench.datasets.cache import Images
 from oodbench.datasets.corruptions import Corrupted, Corruption
-from oodbench.datasets.splits import Split, split_domain
+from oodbench.datasets.splits import Split
 from oodbench.datasets.trial import TrialData
 from oodbench.results.protocol import Protocol
 
@@ -39,21 +39,13 @@ def scored_split(data: TrialData, env: int, protocol: Protocol, tested: bool = F
     else:
         inside, outside = data.test_split(env) if tested else data.split(env)
     if tested and protocol.uda_holdout_fraction:
-        inside = _adaptation_split(data, env, protocol).inside
+        inside = data.adaptation_split(env, protocol.uda_holdout_fraction).inside
     return Split(inside[: protocol.max_test_images], outside[: protocol.max_validation_images])
 
 
 def unlabeled_images(data: TrialData, env: int, protocol: Protocol) -> np.ndarray:
     """Those of a test domain that domain adaptation may see. They are never scored."""
-    return _adaptation_split(data, env, protocol).outside
-
-
-def _adaptation_split(data: TrialData, env: int, protocol: Protocol) -> Split:
-    """As in DomainBed, the in-split is split again with the same seed."""
-    inside = data.test_split(env).inside
-    return Split(
-        *(inside[rows] for rows in split_domain(len(inside), env, data.trial_seed, protocol.uda_holdout_fraction))
-    )
+    return data.adaptation_split(env, protocol.uda_holdout_fraction).outside
 
 
 def portions(

@@ -1,6 +1,5 @@
 """Applying a post-hoc method to the models that one rule selects in one cell."""
 
-from collections import namedtuple
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -56,12 +55,7 @@ class PosthocSpec(Settings):
         algorithm_code = code_version(algorithm_class(self.algorithm))
         refuse_changed(f"the code of {self.algorithm}", algorithm_code, self.algorithm_code)
 
-    def portions(self, work: Work) -> dict[str, list[Any]]:
-        """Without corruption, for DSI's transfers."""
-        bare = namedtuple("bare", ["part", "env", "indices"])
-        return {part: [bare(*own[:3]) for own in domains] for part, domains in self._portions(work).items()}
-
-    def _portions(self, work: Work) -> dict[str, list[Portion]]:
+    def portions(self, work: Work) -> dict[str, list[Portion]]:
         """Those for the cell's own models."""
         parts = (part for part in self.parts if part != LEAVE_ONE_OUT)
         return {part: portions(part, work.data, self.protocol, self.train_envs, self.target) for part in parts}
@@ -70,7 +64,7 @@ class PosthocSpec(Settings):
         """The cell's own models, then those without each held-out domain. Empty if any are missing."""
         takes = METHODS[self.method].takes
         members = selected_models(work.root, self.selection, takes)
-        folds = [Fold(members, self.options, self.train_envs, self._portions(work))]
+        folds = [Fold(members, self.options, self.train_envs, self.portions(work))]
         for env in self.held_out_envs:
             members = selected_models(work.root, self.selection, takes, without=env)
             others = [other for other in self.train_envs if other != env]
