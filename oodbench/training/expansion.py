@@ -1,6 +1,6 @@
 """Each feature's variation on the training domains beside its variation on all of them.
 
-This reads the test domain's held-out split, so it is stored where no selection rule looks.
+This reads the test domain's labels, so it is stored where no selection rule looks.
 """
 
 from collections.abc import Sequence
@@ -28,8 +28,12 @@ def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
     protocol, distance = run.protocol, run.protocol.variation_distance
 
     def scored(envs: Sequence[int], tested: bool) -> list[Scored]:
-        held_out = {env: scored_split(data, env, protocol, tested).outside for env in envs}
-        return [score(runner, data, env, held_out[env], True, cache) for env in largest_domains(held_out)]
+        """The test domain gives the same split as the others, or its smaller cells would pass for a shift."""
+        if protocol.variation_samples == "training":
+            chosen = {env: data.split(env).inside for env in envs}
+        else:
+            chosen = {env: scored_split(data, env, protocol, tested).outside for env in envs}
+        return [score(runner, data, env, chosen[env], True, cache) for env in largest_domains(chosen)]
 
     training = scored(run.slot.train_envs, tested=False)
     splits = training + scored(run.slot.test_envs, tested=True)
@@ -41,4 +45,4 @@ def measure_expansion(run: Run, data: TrialData, folder: Path) -> None:
         "sup_variation_lower_bound": torch.tensor([sup_variation(*pooled(training))]),
     }
     copies = {name: values.cpu().clone() for name, values in measures.items()}
-    save_tensors(folder / layout.EXPANSION, copies, {"run_id": run.id})
+    save_tensors(folder / layout.EXPANSION, copies, {"run_id": run.id, "samples": protocol.variation_samples})
