@@ -1,6 +1,8 @@
 """What this process may use of the machine, found without torch."""
 
+import math
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -9,14 +11,19 @@ from pathlib import Path
 
 import psutil
 
+from oodbench.compute import cgroups
+
 _CORES_VARIABLE = "OODBENCH_CORES"
+GPU_GIVEN = "OODBENCH_GPU_GIVEN"
+"""Set to 1 or 0 in a SLURM job, where CUDA_VISIBLE_DEVICES may be missing or the login shell's."""
 
 
 def available_cores() -> int:
-    """This process's share: what a launcher gave it, else its affinity mask, which taskset narrows."""
+    """This process's share: what a launcher gave it, else what its affinity mask and cgroup allow."""
     if _CORES_VARIABLE in os.environ:
         return int(os.environ[_CORES_VARIABLE])
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cgroups.core_limit()))
 
 
 def environment_for(cores: int) -> dict[str, str]:
@@ -35,8 +42,21 @@ def visible_gpus() -> list[str]:
     return [str(number) for number, _ in enumerate(re.findall(r"^GPU \d+", listing, re.MULTILINE))]
 
 
+def was_given_a_gpu() -> bool:
+    if GPU_GIVEN in os.environ:
+        return os.environ[GPU_GIVEN] == "1"
+    return "CUDA_VISIBLE_DEVICES" in os.environ and bool(visible_gpus())
+
+
+def may_use_apple_gpu() -> bool:
+    """An empty CUDA_VISIBLE_DEVICES asks for the CPU, on a Mac too."""
+    hidden = "CUDA_VISIBLE_DEVICES" in os.environ and not visible_gpus()
+    return (platform.system(), platform.machine()) == ("Darwin", "arm64") and not hidden
+
+
 def memory_bytes() -> int:
-    return psutil.virtual_memory().total
+    """The machine's, or less in a container or a SLURM job."""
+    return int(min(psutil.virtual_memory().total, cgroups.memory_limit()))
 
 
 def default_cache_dir() -> Path:

@@ -20,7 +20,7 @@ _ABANDONED_SECONDS = 7 * 24 * 3600
 
 def new_scratch(folder: Path) -> Path:
     """A hidden name that no other writer has, and that says which process it belongs to."""
-    return folder / f".oodbench-{_machine()}-{os.getpid()}-{secrets.token_hex(6)}.part"
+    return folder / f".oodbench-{process_space()}-{os.getpid()}-{secrets.token_hex(6)}.part"
 
 
 def remove_scratch(folder: Path) -> None:
@@ -35,7 +35,7 @@ def remove_abandoned(folder: Path, recursive: bool = True) -> None:
     for path in _hidden_in(folder, recursive):
         if owner := _NAME.fullmatch(path.name):
             with suppress(OSError):  # Its writer has just finished, or it is another user's.
-                if _has_ended(int(owner["pid"])) if owner["machine"] == _machine() else _is_stale(path):
+                if _has_ended(int(owner["pid"])) if owner["machine"] == process_space() else _is_stale(path):
                     _discard(path)
 
 
@@ -68,7 +68,7 @@ def _is_stale(path: Path) -> bool:
 
 
 @cache
-def _machine() -> str:
+def process_space() -> str:
     """Equal for two processes only if they see the same process ids. Containers can share a host name."""
     identity = os.uname().nodename
     with suppress(OSError):  # Only Linux has these.

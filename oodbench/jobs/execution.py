@@ -52,15 +52,16 @@ def execute(work: Work) -> None:
 
 def execute_logged(job: Job, root: Path, runtime: Runtime) -> str | None:
     """In a process that oodbench owns, with output in the job's log. Returns a failure as one line."""
-    folder = root / job.key
+    folder, modules = root / job.key, len(sys.modules)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _output_to(folder / layout.LOG):
             try:
                 if STAGES[job.stage].uses_gpu:
-                    from oodbench.compute.hardware import tune_process
+                    from oodbench.compute.hardware import choose_hardware, tune_process
 
                     tune_process()
+                    choose_hardware()  # Refuses a GPU that does not work before any data is read.
                 execute(Work(job, root, folder, runtime))
             except Exception:
                 traceback.print_exc()
@@ -71,8 +72,20 @@ def execute_logged(job: Job, root: Path, runtime: Runtime) -> str | None:
         store.mark_failed(folder, message)
         return message
     finally:
-        gc.collect()  # Frees the job's networks before this process takes another.
+        _free_memory(imported=len(sys.modules) > modules)
     return None
+
+
+def _free_memory(imported: bool) -> None:
+    """Free a job's networks before this process takes another.
+
+    Searching the libraries' million objects would take longer than a small job, so they are set aside once imported.
+    """
+    if imported:
+        gc.unfreeze()
+    gc.collect()
+    if imported:
+        gc.freeze()
 
 
 @contextmanager

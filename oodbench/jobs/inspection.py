@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -12,9 +11,10 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from oodbench.core import layout
+from oodbench.core import layout, locks
 from oodbench.core.errors import UserError
 from oodbench.core.files import read_json
+from oodbench.core.scratch import process_space
 from oodbench.core.wording import counted
 from oodbench.jobs import store
 from oodbench.jobs.graph import Plan
@@ -58,6 +58,7 @@ def describe_states(root: Path, plan: Plan, found: Mapping[str, store.State], le
         lines.append("Squeue is not on the PATH, so pending jobs may be queued on SLURM.")
     elif ledger.relay and "pending" in found.values():
         lines.append(f"SLURM job {ledger.relay} should have submitted the pending jobs, but has ended. Launch again.")
+        lines += [f"  {ledger.relay_failure()}", f"  log: {ledger.log_of(ledger.relay)}"]
     if ledger.stuck:
         lines.append(
             f"SLURM is holding jobs back ({', '.join(sorted(ledger.stuck))}). Cancel, fix it and launch again."
@@ -77,10 +78,12 @@ def cancel(root: Path) -> str:
     ledger = Ledger(root)
     if ledger.is_blind:
         raise UserError("this sweep was submitted to SLURM, whose squeue is not on the PATH")
-    if not ledger.alive and store.is_held(store.launcher_lock(root)):
+    if not ledger.alive and locks.is_held(root / store.LAUNCHER_LOCK):
         address = read_json(root / store.LAUNCHER_ADDRESS)
-        if address["host"] != socket.gethostname():
-            raise UserError(f"the launcher runs on {address['host']}; cancel it there")
+        if address.get("process_space") != process_space():
+            raise UserError(
+                f"the launcher runs on {address['host']}, outside this machine or container; cancel it there"
+            )
         os.kill(address["pid"], signal.SIGTERM)
         stopped = "Stopped the launcher. "
     else:
@@ -116,7 +119,7 @@ def delete_incomplete(root: Path, confirm: Callable[[int], bool]) -> int:
             return 0
         deleted = 0
         for folder in doomed:
-            with suppress(Timeout), store.job_lock(folder).acquire(blocking=False):
+            with suppress(Timeout), store.job_lock(folder, wait_seconds=0):
                 shutil.rmtree(folder)
                 deleted += 1
         return deleted

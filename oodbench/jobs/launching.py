@@ -1,10 +1,13 @@
 """Launching a sweep: plan it, record what is expected, and hand what is missing to a launcher."""
 
 import logging
+import os
 import shlex
+from dataclasses import replace
 
 from oodbench.core import layout
 from oodbench.core.errors import UserError
+from oodbench.core.scratch import remove_scratch
 from oodbench.jobs import store
 from oodbench.jobs.bookkeeping import enter
 from oodbench.jobs.graph import Job, Plan
@@ -12,6 +15,7 @@ from oodbench.jobs.inspection import describe_states
 from oodbench.jobs.launchers.local import run_locally, worker_environments
 from oodbench.jobs.launchers.slurm_queue import Ledger, site_settings
 from oodbench.jobs.planner import plan_sweep
+from oodbench.jobs.resources import SlurmSettings
 from oodbench.jobs.sweep_file import Sweep
 
 log = logging.getLogger(__name__)
@@ -24,17 +28,24 @@ def launch(sweep: Sweep) -> bool:
     if sweep.command_launcher == "dummy":
         print("\n".join(f"{job.stage} {job.label}" for job in plan.jobs if not store.finished_state(root / job.key)))
         return True
+    cluster = None
     if on_slurm:
-        site_settings()  # Fails before the folder is touched if SLURM cannot be reached.
+        plan = replace(plan, slurm=sweep.slurm.with_defaults_from(os.environ))
+        cluster = SlurmSettings.parse(plan.slurm).cluster
+        site_settings(cluster)  # Fails before the folder is touched if SLURM cannot be reached.
     environments = [] if on_slurm else worker_environments(sweep, plan)
 
     with store.sole_launcher(root):
         ledger = Ledger(root)
-        if ledger.alive and not on_slurm:
+        if ledger.alive and (not on_slurm or cluster != ledger.cluster):
             raise UserError(f"the sweep in {root} has jobs on SLURM; wait for them, or run 'cancel'")
+        ledger.cluster = cluster
         earlier = Plan.load(root).jobs if ledger.alive and (root / layout.PLAN).exists() else []
         found, replaced = enter(root, plan, ledger.scheduled())
         store.reopen(root, plan, found)
+        store.tidy(root, plan, found)
+        if not ledger.alive and "running" not in found.values():
+            remove_scratch(root / layout.TRANSFER_CACHE)
         if ledger.tasks or ledger.relay:
             obsolete = _with_dependents(replaced, earlier) - found.keys()
             # The relay has no jobs of its own, and a new one takes its place.

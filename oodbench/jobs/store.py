@@ -3,15 +3,16 @@
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from oodbench.core import layout
+from oodbench.core import layout, locks
 from oodbench.core.errors import UserError
 from oodbench.core.files import write_json, write_text
+from oodbench.core.scratch import process_space, remove_scratch
 from oodbench.jobs.graph import Job, Labels, Plan
 from oodbench.results.markers import Marker, read_marker
 
@@ -20,7 +21,7 @@ FINISHED: tuple[State, ...] = ("done", "diverged", "partial")
 LIVE: tuple[State, ...] = ("running", "queued")
 REOPENED: tuple[State, ...] = ("failed", "blocked", "partial")
 LAUNCHER_ADDRESS = layout.SWEEP / "launcher.json"
-_LAUNCHER_LOCK = layout.SWEEP / "launcher.lock"
+LAUNCHER_LOCK = layout.SWEEP / "launcher.lock"
 
 
 def add_files(folder: Path, files: Labels) -> None:
@@ -52,36 +53,26 @@ def failure(folder: Path) -> str:
     return "it ended without a result: killed, out of memory or cancelled"
 
 
-def job_lock(folder: Path) -> FileLock:
-    """Held by the process that runs the job. The system frees it however that process ends."""
-    return FileLock(folder / layout.LOCK)
-
-
-def is_held(lock: FileLock) -> bool:
-    try:
-        with lock.acquire(blocking=False):
-            return False
-    except Timeout:
-        return True
-    except OSError:
-        return False  # A read-only copy of the folder.
-
-
-def launcher_lock(root: Path) -> FileLock:
-    return FileLock(root / _LAUNCHER_LOCK)
+def job_lock(folder: Path, wait_seconds: float = float("inf")) -> AbstractContextManager[None]:
+    """Held by the process that runs the job."""
+    return locks.holding(folder / layout.LOCK, wait_seconds)
 
 
 @contextmanager
 def sole_launcher(root: Path, wait_seconds: float = 0.5) -> Iterator[None]:
     (root / layout.SWEEP).mkdir(parents=True, exist_ok=True)
-    try:
-        held = launcher_lock(root).acquire(timeout=wait_seconds)
-    except Timeout:
-        raise UserError(f"another launcher is working in {root}; wait for it, or run 'cancel'") from None
-    with held:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locks.holding(root / LAUNCHER_LOCK, wait_seconds))
+        except Timeout:
+            message = f"another launcher is working in {root}; wait for it, or run 'cancel'"
+            if locks.is_held_elsewhere(root / LAUNCHER_LOCK):
+                message += f". It is on another machine: if it was killed, try again in {locks.CLAIM_SECONDS} seconds"
+            raise UserError(message) from None
         (root / LAUNCHER_ADDRESS).unlink(missing_ok=True)
         with suppress(OSError):  # On a full disk, deleting must still work.
-            write_json(root / LAUNCHER_ADDRESS, {"host": socket.gethostname(), "pid": os.getpid()})
+            address = {"host": socket.gethostname(), "pid": os.getpid(), "process_space": process_space()}
+            write_json(root / LAUNCHER_ADDRESS, address)
         yield
 
 
@@ -126,11 +117,24 @@ def is_current(job: Job, marker: Marker, inputs: Mapping[str, Marker]) -> bool:
 def _unfinished_state(folder: str) -> State | None:
     if os.path.exists(os.path.join(folder, layout.FAILED)):
         return "failed"
-    return "running" if is_held(job_lock(Path(folder))) else None
+    return "running" if locks.is_held(Path(folder, layout.LOCK)) else None
 
 
 def _is_blocked(job: Job, found: Mapping[str, State]) -> bool:
     return not job.can_run_without(sum(found.get(key) in ("failed", "blocked") for key in job.needs))
+
+
+def tidy(root: Path, plan: Plan, found: Mapping[str, State]) -> None:
+    """Delete what killed jobs left, on any machine and under any plan. Call it as the sole launcher."""
+    for key in job_folders(root, plan):
+        folder = root / key
+        if found.get(key) in FINISHED:
+            remove_scratch(folder)
+            (folder / layout.SNAPSHOT).unlink(missing_ok=True)
+        elif found.get(key) not in LIVE and (key in found or os.path.exists(folder / layout.JOB)):
+            with suppress(Timeout), job_lock(folder, wait_seconds=0):
+                remove_scratch(folder)
+    remove_scratch(root / layout.SWEEP)
 
 
 def reopen(root: Path, plan: Plan, found: Mapping[str, State]) -> None:

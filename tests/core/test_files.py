@@ -124,7 +124,7 @@ def test_a_live_writers_scratch_stays_however_old(tmp_path):
 
 def test_another_machines_scratch_goes_only_when_long_untouched(tmp_path, monkeypatch):
     kill_a_writer(tmp_path / "cache" / "images")
-    monkeypatch.setattr(scratch, "_machine", lambda: "0" * 12)
+    monkeypatch.setattr(scratch, "process_space", lambda: "0" * 12)
     left = names(tmp_path)
     age(tmp_path, days=8)
     next(tmp_path.rglob("new")).touch()

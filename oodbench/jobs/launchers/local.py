@@ -25,9 +25,11 @@ from oodbench.jobs import store
 from oodbench.jobs.graph import Job, Plan
 from oodbench.jobs.stages import STAGES
 from oodbench.jobs.sweep_file import Sweep
+from oodbench.networks import has_frozen_backbone
 
 _MEMORY_PER_WORKER = 8 * 2**30
 _MEMORY_PER_SMALL_WORKER = 2 * 2**30
+_MEMORY_PER_FROZEN_WORKER = 3 * 2**29
 _SMALL_IMAGE = 64
 _SECONDS_TO_SAVE = 30
 _LIGHT_JOB_WEIGHT = 0.02
@@ -42,11 +44,19 @@ def worker_environments(sweep: Sweep, plan: Plan) -> list[dict[str, str]]:
         raise UserError("the multi_gpu launcher found no GPU; check CUDA_VISIBLE_DEVICES")
     gpus = gpus if sweep.command_launcher == "multi_gpu" else gpus[:1]
     runs = [job for job in plan.jobs if job.stage == "train"]
-    small = all(run.spec["protocol"]["image_size"] <= _SMALL_IMAGE for run in runs)
-    room = machine.memory_bytes() // (_MEMORY_PER_SMALL_WORKER if small else _MEMORY_PER_WORKER)
-    count = sweep.workers or len(gpus) * sweep.jobs_per_gpu or max(1, min(cores, room, len(runs)))
+    room = machine.memory_bytes() // max(map(_memory_of, runs), default=_MEMORY_PER_SMALL_WORKER)
+    on_a_mac = machine.may_use_apple_gpu()
+    count = sweep.workers or (len(gpus) or on_a_mac) * sweep.jobs_per_gpu or max(1, min(cores, room, len(runs)))
     share = machine.environment_for(max(1, cores // count))
+    if on_a_mac:  # The CPU stands in for the operators that Apple's GPUs lack.
+        return [{**share, "PYTORCH_ENABLE_MPS_FALLBACK": "1"}] * count
     return [{**share, "CUDA_VISIBLE_DEVICES": gpus[worker % len(gpus)] if gpus else ""} for worker in range(count)]
+
+
+def _memory_of(run: Job) -> int:
+    if has_frozen_backbone(run.spec["hparams"]):
+        return _MEMORY_PER_FROZEN_WORKER
+    return _MEMORY_PER_SMALL_WORKER if run.spec["protocol"]["image_size"] <= _SMALL_IMAGE else _MEMORY_PER_WORKER
 
 
 class _Worker:

@@ -23,9 +23,10 @@ class Task(Checkpointable):
     jobs: list[Job]
     runtime: Runtime
     cores: int
+    has_gpu: bool = False
 
     def __call__(self) -> None:
-        os.environ.update(machine.environment_for(self.cores))
+        os.environ.update(machine.environment_for(self.cores) | {machine.GPU_GIVEN: str(int(self.has_gpu))})
         progress.show_log()
         # Submitit's handler would requeue from the middle of a step. It is called after the snapshot.
         requeue: Any = signal.getsignal(signal.SIGUSR2)

@@ -9,6 +9,26 @@ import shlex
 import sys
 
 COMMANDS = ("sbatch", "squeue", "scontrol", "scancel", "srun", "sacct")
+POLICY = (
+    "\nsbatch: error: Batch job submission failed: Job violates accounting/QOS policy"
+    " (job submit limit, user's size and/or time limits)"
+)
+
+
+def refusal(options, state):
+    """A strict site has GPUs and features in the partition `gpu` alone, and takes no job there without a GPU."""
+    if options.get("partition") == "nowhere":
+        return "Batch job submission failed: Invalid partition name specified"
+    if options.get("wckey", "ours") != "ours":
+        return "Batch job submission failed: Invalid wckey specification"
+    if int(options["time"]) > state.get("max_minutes", 10000):
+        return f"QOSMaxWallDurationPerJobLimit{POLICY}"
+    has_gpu = "gpu" in options.get("gres", "") or any("gpu" in name for name in options)
+    if state.get("strict") and options.get("partition") == "gpu":
+        return None if has_gpu else f"QOSMinGRES{POLICY}"
+    if state.get("strict") and (has_gpu or {"constraint", "qos", "nodelist"} & options.keys()):
+        return "Batch job submission failed: Requested node configuration is not available"
+    return None
 
 
 class Cluster:
@@ -27,6 +47,10 @@ class Cluster:
         config = {"MaxArraySize": 1001, "MaxJobCount": 10000, "GresTypes": "(null)"}
         self._save({"config": config, "submit_limit": 10000, "longest_queue": 0, "jobs": []})
         return self.folder
+
+    def set_policy(self, **policy):
+        """`max_minutes` is a QOS's, `name` makes this a remote cluster, and `strict` is as in `refusal`."""
+        self._save(self.state() | policy)
 
     def configure(self, submit_limit=10000, **config):
         state = self.state()
@@ -58,7 +82,7 @@ class Cluster:
 
         return next(filter(is_ready, reversed(queue)), None)
 
-    def run(self, job):
+    def run(self, job, status=0):
         import subprocess
 
         self.set_state([job["id"]], "RUNNING")
@@ -69,8 +93,8 @@ class Cluster:
         result = subprocess.run(
             ["bash", "-c", job["script"]], env=os.environ | variables, capture_output=True, text=True, timeout=300
         )
-        assert result.returncode == 0, result.stdout + result.stderr
-        self.set_state([job["id"]], "COMPLETED")
+        assert result.returncode == status, result.stdout + result.stderr
+        self.set_state([job["id"]], "FAILED" if status else "COMPLETED")
 
     def set_state(self, ids, new_state):
         state = self.state()
@@ -88,18 +112,32 @@ class Cluster:
         array = str(100 + len(state["jobs"]))
         size = int(options.get("array", "0-0").partition("%")[0].partition("-")[2]) + 1
         length = len(self.queue()) + size
-        if options.get("partition") == "nowhere":
-            sys.exit("sbatch: error: Batch job submission failed: Invalid partition name specified")
+        self.reach(options.get("clusters") or os.environ.get("SLURM_CLUSTERS"))
+        if reason := refusal(options, state):
+            sys.exit(f"sbatch: error: {reason}")
         if size > state["config"]["MaxArraySize"]:
             sys.exit("sbatch: error: Batch job submission failed: Invalid job array specification")
         if length > state["submit_limit"]:
-            sys.exit(
-                "sbatch: error: Batch job submission failed: Job violates accounting/QOS policy (job submit limit)"
-            )
+            sys.exit(f"sbatch: error: QOSMaxSubmitJobPerUserLimit{POLICY}")
         for name in [f"{array}_{index}" for index in range(size)] if "array" in options else [array]:
             state["jobs"].append({"id": name, "array": array, "state": "PENDING", "options": options, "script": script})
         self._save(state | {"longest_queue": max(length, state["longest_queue"])})
-        print("Submitted batch job", array)
+        print("Submitted batch job", array, *(["on cluster", state["name"]] if "name" in state else []))
+
+    def reach(self, name):
+        if name != self.state().get("name"):
+            sys.exit(f"the command went to the cluster {name}")
+
+    def call(self, command, *arguments):
+        if command in ("squeue", "scontrol", "scancel"):
+            named = [word for word in arguments if word.startswith("--clusters=")]
+            self.reach(named[0].partition("=")[2] if named else os.environ.get("SLURM_CLUSTERS"))
+            arguments = [word for word in arguments if word not in named]
+            if named and command == "squeue":
+                print("CLUSTER:", self.state()["name"])
+            if f"{command.upper()}_PARTITION" in os.environ:
+                return  # No job is in the partition that the user's shell names.
+        getattr(self, command)(*arguments)
 
     def squeue(self, *arguments):
         (layout,) = (argument.removeprefix("--format=") for argument in arguments if argument.startswith("--format="))
@@ -135,4 +173,4 @@ class Cluster:
 
 
 if __name__ == "__main__":
-    getattr(Cluster(sys.argv[1]), sys.argv[2])(*sys.argv[3:])
+    Cluster(sys.argv[1]).call(*sys.argv[2:])

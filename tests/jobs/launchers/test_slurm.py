@@ -1,4 +1,4 @@
-"""Against the real one-node SLURM that .ci/with-slurm starts. They never use any other cluster."""
+"""Against the real SLURM clusters that .ci/with-slurm starts. They never use any other cluster."""
 
 import os
 import shutil
@@ -11,6 +11,7 @@ import pytest
 from oodbench.jobs.launchers.slurm_queue import Ledger
 from oodbench.reports import Report
 from tests.helpers import EXACT, FAULTY, TINY_DDPM, records, run_command, summary, tiny_values, wait_for, write_toml
+from tests.jobs.launchers.example import documented_slurm
 
 pytestmark = pytest.mark.skipif(
     "OODBENCH_TEST_SLURM" not in os.environ, reason="needs the test cluster: make test-slurm"
@@ -23,7 +24,8 @@ def queue(*options):
 
 
 @pytest.fixture(autouse=True)
-def empty_queue():
+def empty_queue(monkeypatch):
+    """It takes `monkeypatch` so as to end first, while SLURM_CONF still names the test's cluster."""
     yield
     if jobs := queue("--format=%A"):
         subprocess.run(["scancel", *jobs], check=True)
@@ -122,7 +124,7 @@ def test_a_sweep_over_the_site_s_submit_limit_completes_despite_failures(images,
         "#!/bin/bash\n"
         "last=$(grep -oP 'array=0-\\K\\d+' \"$1\")\n"
         "if (( $(squeue -hr | wc -l) + ${last:-0} + 1 > 4 )); then\n"
-        "  echo 'sbatch: error: Job violates accounting/QOS policy (job submit limit)' >&2; exit 1\n"
+        "  echo 'sbatch: error: AssocMaxSubmitJobLimit' >&2; exit 1\n"
         f'fi\nexec {shutil.which("sbatch")} "$@"\n'
     )
     wrapper.chmod(0o755)
@@ -163,4 +165,34 @@ def test_an_option_that_slurm_rejects_is_reported_and_queues_nothing(images, tmp
     result = run_command("sweep", "launch", sweep_file(images, tmp_path), "--slurm_partition", "nowhere")
     assert result.returncode == 2
     assert "nvalid partition" in result.stderr.splitlines()[-1]
+    assert not queue()
+
+
+def test_the_documented_example_is_accepted_and_a_gpu_that_does_not_work_fails_its_job(images, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", os.environ["OODBENCH_TEST_GPU_CLUSTER"])
+    # On a machine with a real GPU, too, the job must find none.
+    (blind := tmp_path / "blind.py").write_text("import torch\ntorch.cuda.is_available = lambda: False\n")
+    values = {"command_launcher": "slurm", "slurm": documented_slurm(), "plugins": [str(blind)]}
+    launch(
+        write_toml(tmp_path / "sweep.toml", tiny_values(images, tmp_path / "out", test_envs=[0], dsi=EXACT, **values))
+    )
+    places = {name: rest for name, *rest in (line.split("|") for line in queue("--states=all", "--format=%j|%P|%f"))}
+    assert places["oodbench-train"] == places["oodbench-transfer"] == ["gpu", "a100"]
+    assert places["oodbench-select"] == ["cpu", "(null)"]
+    assert places["oodbench-prepare"][1] == places["oodbench-dsi"][1] == "(null)"
+    wait_for(lambda: not queue(), 400)
+    assert "prepare 1 done" in summary(tmp_path / "out")
+    assert "train 1 failed" in summary(tmp_path / "out")
+    assert "a GPU was given" in summary(tmp_path / "out")
+    assert not records(tmp_path / "out")
+
+
+def test_a_shells_defaults_for_squeue_and_scancel_hide_no_job(images, tmp_path, monkeypatch):
+    file = sweep_file(images, tmp_path, {"options": {"begin": "now+1hour"}}, test_envs=[0])
+    with monkeypatch.context() as shell:
+        for name in ("SQUEUE_PARTITION", "SQUEUE_NAMES", "SQUEUE_ACCOUNT", "SCANCEL_PARTITION", "SCANCEL_NAME"):
+            shell.setenv(name, "other")
+        launch(file)
+        assert "train 1 queued" in summary(tmp_path / "out")
+        assert "Cancelled 2" in run_command("sweep", "cancel", file).stdout
     assert not queue()

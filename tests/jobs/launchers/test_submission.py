@@ -8,8 +8,10 @@ import pytest
 from oodbench import sweep as sweep_command
 from oodbench.core.errors import UserError
 from oodbench.jobs import launch
+from oodbench.jobs.launchers import slurm as launcher
 from oodbench.reports import Report
 from tests.helpers import EXACT, records, run_here, tiny_sweep
+from tests.jobs.launchers.example import documented_slurm
 from tests.jobs.launchers.stand_in_slurm import Cluster
 
 
@@ -150,3 +152,100 @@ def test_the_scripts_give_the_local_results_under_the_sites_limit(cluster, submi
     before = ids(cluster.submitted())
     submit({"pack": 2}, **values)
     assert ids(cluster.submitted()) == before
+
+
+GPU_SITES = {
+    "the documented example": documented_slurm(),
+    "a partition for select alone": {
+        "partition": "gpu",
+        "options": {"constraint": "a100"},
+        "select": {"partition": "cpu"},
+    },
+    "a typed GPU and a QOS": {"partition": "gpu", "options": {"gres": "gpu:a100:1,tmp:1G", "qos": "gpu"}},
+    "options per GPU": {
+        "partition": "gpu",
+        "cpu_partition": "cpu",
+        "options": {"gpus_per_node": 1, "mem_per_gpu": "9G", "gpu-bind": "closest", "nodelist": "big"},
+    },
+    "another resource": {"partition": "gpu", "cpu_partition": "cpu", "options": {"gres": "tmp:1G"}},
+}
+
+
+@pytest.mark.parametrize("slurm", GPU_SITES.values(), ids=GPU_SITES)
+def test_cpu_stages_are_accepted_by_a_site_that_keeps_its_gpu_partition_for_gpus(slurm, cluster, submit, tmp_path):
+    cluster.configure(GresTypes="gpu")
+    cluster.set_policy(strict=True)
+    submit(slurm, test_envs=[0], dsi=EXACT)
+    places = {job["options"]["job-name"].partition("-")[2]: job["options"].get("partition") for job in cluster.queue()}
+    assert {stage for stage, partition in places.items() if partition == "gpu"} == {"train", "diffusion", "transfer"}
+    assert {"prepare", "select", "dsi"} < places.keys()
+    stated = {name.replace("_", "-"): str(value) for name, value in slurm["options"].items()}
+    assert all(value in cluster.queue("train")[0]["options"][name] for name, value in stated.items())
+    assert not [path for path in (tmp_path / "out/sweep/slurm").iterdir() if not path.name[0].isdigit()]
+    assert len(list(tmp_path.glob("out/sweep/slurm/*.pkl"))) == len(cluster.submitted())
+
+
+def test_a_sweep_without_gpus_keeps_its_constraint_in_every_stage(cluster, submit):
+    submit({"partition": "work", "options": {"constraint": "x86"}}, test_envs=[0], dsi=EXACT)
+    assert {(job["options"]["partition"], job["options"]["constraint"]) for job in cluster.queue()} == {("work", "x86")}
+
+
+def test_a_job_that_cannot_use_its_gpu_fails(cluster, submit, command, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    cluster.configure(GresTypes="gpu")
+    submit(test_envs=[0])
+    cluster.run(cluster.next_ready())
+    cluster.run(cluster.next_ready(), status=1)
+    assert "prepare 1 done train 1 failed" in command("status")
+    assert "a GPU was given" in command("status")
+
+
+def test_a_refusal_for_time_is_an_error_and_no_submit_limit(cluster, submit):
+    cluster.set_policy(max_minutes=300)
+    with pytest.raises(UserError, match=r"refused a train job.*QOSMaxWallDurationPerJobLimit"):
+        submit({"train": {"time": 600}})
+    assert not cluster.queue("relay")
+
+
+def test_a_relay_that_is_refused_ends_and_status_says_why(cluster, submit, command):
+    cluster.set_policy(max_minutes=300)
+    submit({"max_submitted": 2, "train": {"time": 600}})
+    cluster.run(cluster.next_ready())
+    cluster.run(cluster.next_ready(), status=1)
+    assert not cluster.queue()
+    assert "has ended. Launch again. SLURM refused a train job: sbatch: error: QOSMaxWall" in command("status")
+
+
+def test_relays_give_up_where_there_is_never_room(cluster, submit, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "_MAX_IDLE_RELAYS", 2)
+    cluster.configure(submit_limit=1)
+    submit()
+    cluster.set_state(ids(cluster.queue()), "COMPLETED")
+    launcher._relay(tmp_path / "out")
+    cluster.set_state(ids(cluster.queue()), "COMPLETED")
+    with pytest.raises(UserError):
+        launcher._relay(tmp_path / "out")
+    assert not cluster.queue()
+    assert "has left no room" in command("status")
+
+
+@pytest.mark.parametrize("named_by", ["clusters", "cluster", "SLURM_CLUSTERS"])
+def test_another_cluster_and_the_shells_defaults_break_nothing(named_by, cluster, submit, command, monkeypatch):
+    cluster.set_policy(name="far")
+    for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION"):
+        monkeypatch.setenv(name, "other")
+    with monkeypatch.context() as shell:
+        shell.setenv("SBATCH_WCKEY", "ours")
+        if named_by.isupper():
+            shell.setenv(named_by, "far")
+        submit({"max_submitted": 4, "options": {} if named_by.isupper() else {named_by: "far"}})
+    assert {job["options"]["wckey"] for job in cluster.queue()} == {"ours"}
+    assert "train 1 pending, 2 queued" in command("status")
+    assert "Cancelled 4" in command("cancel")
+    assert not cluster.queue()
+
+
+@pytest.mark.parametrize("slurm", [{"options": {"clusters": "a,b"}}, {"train": {"options": {"clusters": "a"}}}])
+def test_a_sweep_stays_on_one_cluster(slurm, submit):
+    with pytest.raises(UserError, match="name one cluster"):
+        submit(slurm)
