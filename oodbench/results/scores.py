@@ -2,16 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import Path
 
-import numpy as np
-
-from oodbench.core import layout
-from oodbench.core.errors import UserError
 from oodbench.results.metrics import METRICS
 from oodbench.results.predictions import Predictions, PredictionSet, read_predictions, split_name
 from oodbench.results.records import Checkpoint, Part, Run
+from oodbench.results.variations import least_varied_steps
 
 
 def value_of(
@@ -49,29 +44,6 @@ def validation_accuracy(checkpoint: Checkpoint, train_envs: Sequence[int]) -> fl
     return value_of("accuracy", checkpoint, train_envs, "out", None)
 
 
-def mean_variation(variation: np.ndarray, informativeness: np.ndarray, delta: float) -> float | None:
-    """V_f: the mean variation of the informative features. None when there are none."""
-    informative = informativeness >= delta
-    return float(variation[informative].mean(dtype=np.float64)) if informative.any() else None
-
-
-def model_variation(run: Run, checkpoint: Checkpoint, delta: float) -> float | None:
-    if checkpoint.values.get("variation_delta", delta) == delta:
-        return checkpoint.values.get("variation")
-    path = run.folder / layout.FEATURES
-    if not path.exists():
-        raise UserError(f"changing delta needs {path}, which is missing")
-    variation, informativeness = _per_feature(path, path.stat().st_mtime_ns)[str(checkpoint.step)]
-    return mean_variation(variation, informativeness, delta)
-
-
-@lru_cache(maxsize=1)
-def _per_feature(path: Path, _version: int) -> dict[str, np.ndarray]:
-    from safetensors.numpy import load_file
-
-    return load_file(path)
-
-
 def selectable_steps(
     checkpoints: Sequence[Checkpoint],
     train_envs: Sequence[int],
@@ -87,9 +59,4 @@ def selectable_steps(
 
     by_validation = ranked(train_envs)
     steps = {checkpoint.step for checkpoint in [*checkpoints[-1:], *by_validation[:1], *ranked(validating_envs)[:1]]}
-    lowest = math.inf
-    for step, values in by_validation:
-        if values.get("variation") is not None and values["variation"] < lowest:
-            lowest = values["variation"]
-            steps.add(step)
-    return steps
+    return steps | least_varied_steps(by_validation)

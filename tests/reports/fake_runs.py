@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from oodbench.core import layout
 from oodbench.results.protocol import Protocol
-from oodbench.results.scores import mean_variation
+from oodbench.results.variations import variation_figures
 
 PROTOCOL = {
     "dataset": "toy",
@@ -34,13 +34,15 @@ def write_run(
         "auxiliary": False,
     }
     header = {"format_version": 1, "args": args, "hparams": {"lr": 0.1 * draw}, "protocol": protocol.model_dump()}
-    per_feature = {str(step): np.array(pairs, np.float32).T.copy() for step, pairs in enumerate(features or [])}
+    per_feature = {
+        str(step): np.array(pairs, np.float32).T[[0, 1, 0]].copy() for step, pairs in enumerate(features or [])
+    }
     lines = []
     for step, (seen, unseen) in enumerate(zip(validation, test, strict=True)):
         record = {f"env{env}_out_acc": seen for env in range(len(protocol.domains))}
         record |= {"step": step, f"env{target}_in_acc": unseen, f"env{target}_out_acc": unseen}
         if features:
-            record |= {"variation": mean_variation(*per_feature[str(step)], 0.3), "variation_delta": 0.3}
+            record |= variation_figures(per_feature[str(step)], 0.3)
         lines.append(json.dumps(record | header) + "\n")
     (folder / layout.RESULTS).write_text("".join(lines))
     save_file(per_feature, folder / layout.FEATURES)

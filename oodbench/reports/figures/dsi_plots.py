@@ -10,9 +10,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from safetensors.numpy import load_file
 
+from oodbench.reports.cells import Column, Outcome
 from oodbench.reports.figures.plots import Plot, colour, legend, panels
-from oodbench.reports.sheets import Column, Outcome, Sheet
-from oodbench.reports.tables.accuracy import describe_rule
+from oodbench.reports.sheets import Sheet
+from oodbench.reports.tables.captions import describe_rule
 
 _AXES = {
     "start_times": "start time",

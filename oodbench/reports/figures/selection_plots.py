@@ -9,7 +9,8 @@ from safetensors import safe_open
 from oodbench.core import layout
 from oodbench.reports.figures.plots import Plot, colour, legend, panels
 from oodbench.reports.sheets import Sheet
-from oodbench.results.scores import model_variation, validation_accuracy
+from oodbench.results.scores import validation_accuracy
+from oodbench.results.variations import model_variation, shared_estimate
 
 ENVELOPE_DELTAS = (0.0, 0.15, 0.3)
 _MAX_POINTS = 100_000
@@ -40,6 +41,7 @@ def learning_curves(sheet: Sheet, rule: str) -> Iterator[Plot]:
 def selection_scatter(sheet: Sheet) -> Iterator[Plot]:
     """Figure 3."""
     delta = sheet.rule_settings[sheet.rows[0]].delta
+    estimate = shared_estimate(run for group in sheet.groups for run in group.runs)
     figure, every_axes = panels(2 * len(sheet.columns))
     handles = {}
     for position, column in enumerate(sheet.columns):
@@ -55,7 +57,7 @@ def selection_scatter(sheet: Sheet) -> Iterator[Plot]:
                 for group in groups
                 for run in group.runs
                 for record in run.checkpoints
-                if (variation := model_variation(run, record, delta)) is not None
+                if (variation := model_variation(run, record, delta, estimate)) is not None
             ]
             if points:
                 validation, variations, test = np.array(points).T

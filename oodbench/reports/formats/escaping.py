@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 _LATEX = str.maketrans(
     {
@@ -18,6 +18,7 @@ _LATEX = str.maketrans(
         '"': r"\texttt{\char34}",
         "±": r"$\pm$",
         "†": r"$^\dagger$",
+        "‡": r"$^\ddagger$",
         "→": r"$\to$",
         "↑": r"$\uparrow$",
         "⇑": r"$\Uparrow$",
@@ -42,14 +43,17 @@ def markdown(text: str) -> str:
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[Any, Any]]) -> str:
+    write_csv(text := io.StringIO(), columns, rows)
+    return text.getvalue()
+
+
+def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Mapping[Any, Any]]) -> None:
     """A cell that a spreadsheet would run as a formula gets a leading apostrophe. `-90%` is left alone."""
 
     def inert(value: Any) -> Any:
         runs = isinstance(value, str) and value.startswith(_FORMULA_STARTS) and not _PLAIN_NUMBER.fullmatch(value)
         return f"'{value}" if runs else value
 
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    writer = csv.writer(file, lineterminator="\n")
     writer.writerow(columns)
     writer.writerows([inert(row[column]) for column in columns] for row in rows)
-    return text.getvalue()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from oodbench.reports.sheets import POOLED, Sheet
-from oodbench.reports.tables.accuracy import Estimate
+from oodbench.reports.tables.estimates import Estimate
 from oodbench.reports.tables.table import Table
 from oodbench.results.protocol import Protocol
 

@@ -13,7 +13,7 @@ from oodbench.results.rules.base import Candidate, held_out, rule
     tunes_on="test_out",
     picks_any_step=False,
     needs_target=True,
-    applies_to=lambda run: bool(run.slot.test_envs),
+    applies_to=lambda run: any(f"env{env}_out_acc" in run.checkpoints[-1].values for env in run.slot.test_envs),
     order=9,
 )
 def oracle(runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:

@@ -8,7 +8,7 @@ from oodbench.results.recipes import RuleSettings
 from oodbench.results.records import Run
 from oodbench.results.rules.base import Candidate, rule
 from oodbench.results.rules.validation import validation
-from oodbench.results.scores import model_variation
+from oodbench.results.variations import model_variation, shared_estimate
 
 NEAR_BEST = 0.1
 """Models whose score is within this of the best one set r0."""
@@ -26,10 +26,11 @@ NEAR_BEST = 0.1
     order=1,
 )
 def variation(runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
+    estimate = shared_estimate(runs)
     measured = [
         (candidate, value)
         for candidate in validation(runs, target, settings)
-        if (value := model_variation(candidate.run, candidate.checkpoint, settings.delta)) is not None
+        if (value := model_variation(candidate.run, candidate.checkpoint, settings.delta, estimate)) is not None
     ]
     r0 = settings.r0
     if r0 is None:

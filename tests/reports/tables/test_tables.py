@@ -19,7 +19,7 @@ def rows(table):
 
 
 def only_table(root, rule="validation", **options):
-    (table,) = Report(root, [rule], **options).tables()
+    (table,) = (own for own in Report(root, [rule], **options).tables() if "post-hoc" not in own.title)
     return table
 
 
