@@ -32,6 +32,7 @@ class ADRMX(Algorithm):
     }
     min_domains = 2
     replayable = True
+    n_backbones = 2
     acts_on = "features"
     refuses: ClassVar[dict[str, str]] = {"head_init": "its classifier is not linear"}
 

@@ -39,6 +39,7 @@ class Algorithm:
 
     A subclass runs its parents' code, so their raises are added to its own."""
     _raises: ClassVar[int] = revision - 1
+    _DELAYS: ClassVar[tuple[str, ...]] = ("anneal_iters", "burnin_iters")
     space: ClassVar[Space] = {}
     """The algorithm's own hyperparameters."""
     min_domains: ClassVar[int] = 1
@@ -59,6 +60,8 @@ class Algorithm:
     """Shared hyperparameters that define it, whatever the sweep gives the others."""
     extra_channels: ClassVar[int] = 0
     """How many it adds to an image."""
+    n_backbones: ClassVar[int] = 1
+    """How many a checkpoint holds, for the estimate of disk space."""
 
     def __init_subclass__(cls) -> None:
         # A parent cannot make that promise for code that it has not seen.
@@ -146,6 +149,13 @@ class Algorithm:
         if cls.linear_head_only and hparams["nonlinear_classifier"]:
             raise UserError(f"{cls.__name__} needs a linear classifier")
         compatibility.check_recipe(cls, hparams, n_domains)
+
+    @classmethod
+    def penalty_start(cls, hparams: Hparams) -> int:
+        """The step from which a run trains as it will at the end. Pruning does not judge it before."""
+        delays = [value for name, value in hparams.items() if name.endswith(cls._DELAYS)]
+        probe = hparams["probe_steps"] if hparams.get("tuning") == "lp_ft" else 0
+        return int(max([probe + hparams.get("warmup_steps", 0), *delays]))
 
     def make_featurizer(self) -> Featurizer:
         return self.task.make_featurizer(self.task.channels + self.extra_channels)

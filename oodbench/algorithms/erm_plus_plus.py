@@ -21,6 +21,8 @@ class ERMPlusPlus(Algorithm):
         "sma_start_iter": Hparam(600),
         "lars": Hparam(False),
     }
+    n_backbones = 2
+    _DELAYS = ("linear_steps", "sma_start_iter")
     acts_on = "logits"
 
     @classmethod

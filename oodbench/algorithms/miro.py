@@ -20,6 +20,7 @@ class MIRO(Algorithm):
 
     space: ClassVar[Space] = {"ld": Hparam(0.1, choice(1.0, 0.1, 0.01, 0.001)), "lr_mult": Hparam(10.0)}
     replayable = True
+    n_backbones = 2
     acts_on = "maps"
 
     def build(self) -> None:

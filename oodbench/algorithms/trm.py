@@ -28,6 +28,7 @@ class TRM(Algorithm):
     min_domains = 2
     linear_head_only = True
     replayable = True
+    _DELAYS = ("iters",)
     acts_on = "features"
     refuses: ClassVar[dict[str, str]] = {
         **HARD_LABELS,

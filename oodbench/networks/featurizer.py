@@ -57,7 +57,7 @@ class Featurizer(nn.Module):
         if has_frozen_backbone(hparams):
             checksum = initial_weights(self.name, hparams["pretrained"], cache_dir)
             self.frozen = FrozenBackbone(self.name, hparams["pretrained"], channels, image_size, checksum)
-            self.n_outputs = outline(self.name, channels, image_size, cache_dir).width
+            self.n_outputs = outline(self.name, hparams["pretrained"], channels, image_size, cache_dir).width
         else:
             plain_gelu = hparams.get(PLAIN_GELU, False)
             self._hold(create_backbone(self.name, hparams["pretrained"], channels, image_size, plain_gelu))

@@ -35,7 +35,7 @@ class FrozenBackbone:
 
     def embed(self, images: Tensor, bf16: bool) -> Tensor:
         backbone = _streamlined(self, images.device, torch.bfloat16 if bf16 else images.dtype)
-        if images.is_cuda or torch.compiler.is_exporting():
+        if images.is_cuda:
             return features_of(backbone, images, bf16)
         batches = images.split(max(1, _CPU_PIXELS // self.image_size**2))
         return torch.cat([features_of(backbone, batch, bf16) for batch in batches])

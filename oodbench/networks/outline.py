@@ -32,20 +32,20 @@ _PROTOCOLS_OWN = {
 }
 
 
-def outline(backbone: str, channels: int, image_size: int, cache_dir: Path | None) -> Outline:
+def outline(backbone: str, pretrained: bool, channels: int, image_size: int, cache_dir: Path | None) -> Outline:
     """Refuses a backbone that cannot take such images."""
     if backbone in _PROTOCOLS_OWN:
         return _PROTOCOLS_OWN[backbone]
     if backbone.startswith(OPEN_CLIP):
         return _of_clip(backbone, channels, image_size)
     configuration = initial_weights(backbone, False, cache_dir)
-    key = digest("outline", backbone, configuration, channels, image_size, _timm_version())
-    return Outline(*noted(cache_dir, key, partial(_measured, backbone, channels, image_size)))
+    key = digest("outline", backbone, pretrained, configuration, channels, image_size, _timm_version())
+    return Outline(*noted(cache_dir, key, partial(_measured, backbone, pretrained, channels, image_size)))
 
 
 def checkpoint_bytes(hparams: Hparams, channels: int, image_size: int, cache_dir: Path | None) -> int:
     """Roughly: the backbone, unless it is frozen, and the adapter."""
-    width, parameters, *_ = outline(hparams["backbone"], channels, image_size, cache_dir)
+    width, parameters, *_ = outline(hparams["backbone"], hparams["pretrained"], channels, image_size, cache_dir)
     adapter = 2 * width**2 // hparams["adapter_reduction"] if hparams.get("tuning") == "adapter" else 0
     return 4 * (adapter if has_frozen_backbone(hparams) else parameters)
 
@@ -72,21 +72,22 @@ def _of_clip(backbone: str, channels: int, image_size: int) -> Outline:
     return Outline(config["embed_dim"], int(parameters), has_stages=is_plain_vit, has_layers=is_plain_vit)
 
 
-def _measured(name: str, channels: int, image_size: int) -> Outline:
+def _measured(name: str, pretrained: bool, channels: int, image_size: int) -> Outline:
+    """With its weights, as timm cannot resize every network's position embeddings."""
     import torch
 
     from oodbench.networks.backbones import create_backbone, features_of, heights, width_of
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         try:
-            backbone = create_backbone(name, False, channels, image_size)
+            backbone = create_backbone(name, pretrained, channels, image_size)
             network, called = backbone.network.eval(), set()
             with torch.nn.modules.module.register_module_forward_hook(
                 lambda module, _, output: called.add(module) if torch.is_tensor(output) else None
             ):
                 features = features_of(backbone, torch.zeros(1, channels, image_size, image_size), bf16=False)
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            reason = str(error).strip().splitlines()[-1].strip(" \t.") if str(error).strip() else type(error).__name__
             raise UserError(
                 f"the backbone {name} cannot take {channels}-channel images of {image_size} pixels ({reason}); "
                 "set dataset_options.image_size to the size that it was made for"

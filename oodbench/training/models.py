@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from oodbench.algorithms import Algorithm, Task
+from oodbench.algorithms.assembly import move_to_device
 from oodbench.algorithms.state import Attributes
 from oodbench.compute.hardware import Hardware, choose_hardware
 from oodbench.compute.tensor_files import load_tree, save_tree
@@ -110,14 +111,25 @@ class Classifier:
 
     def merged(self) -> Self:
         """A copy whose `algorithm.weights()` are all there is: LoRA's products added in, a frozen backbone included."""
-        plain = copy.copy(self)
-        plain.algorithm = copy.deepcopy(self.algorithm)
-        for module in list(plain.algorithm.modules().modules()):
-            if isinstance(module, Featurizer):
-                module.make_plain(self.device)
-        if self.blueprint.hparams.get("tuning") == "lora":
-            plain.blueprint = replace(self.blueprint, hparams=self.blueprint.hparams | {"tuning": "full"})
+        plain = copy.deepcopy(self)
+        plain._make_plain()
         return plain
+
+    def standalone(self) -> None:
+        """Become such a model, in fp32 on the CPU, which can be traced for export."""
+        self.device = torch.device("cpu")
+        self.algorithm.task = replace(self.algorithm.task, device=self.device)
+        move_to_device(self.algorithm)
+        for featurizer in self._make_plain():
+            featurizer.bf16 = False
+
+    def _make_plain(self) -> list[Featurizer]:
+        featurizers = [module for module in self.algorithm.modules().modules() if isinstance(module, Featurizer)]
+        for featurizer in featurizers:
+            featurizer.make_plain(self.device)
+        if self.blueprint.hparams.get("tuning") == "lora":
+            self.blueprint = replace(self.blueprint, hparams=self.blueprint.hparams | {"tuning": "full"})
+        return featurizers
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:

@@ -82,6 +82,7 @@ def test_a_backbone_from_a_folder_takes_our_size_and_counts_by_its_weights(image
     ids = []
     for _ in range(2):
         save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
-        ids.append(plan_sweep(tiny_sweep(images, tmp_path, hparams={"backbone": f"local-dir:{tmp_path}"})).jobs[1].id)
+        hparams = {"backbone": f"local-dir:{tmp_path}", "pretrained": True}
+        ids.append(plan_sweep(tiny_sweep(images, tmp_path, hparams=hparams)).jobs[1].id)
     assert ids[0] != ids[1]
     assert featurizer(f"local-dir:{tmp_path}", pretrained=True)(torch.rand(2, 3, 32, 32)).shape == (2, 64)

@@ -6,6 +6,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from timm.models._hub import save_for_hf
 
 from oodbench.algorithms import Batch
 from oodbench.core.errors import UserError
@@ -109,7 +110,8 @@ def test_a_checkpoint_leaves_out_a_frozen_backbone_and_notices_another(tmp_path)
     algorithm, images = trained(plan), torch.rand(2, 3, 16, 16)
     assert algorithm.weights().keys() == {"classifier.weight", "classifier.bias"}
     save_model(path, plan, algorithm)
-    for classifier in (Classifier(path), Classifier(path).merged()):
+    (exported := Classifier(path)).standalone()
+    for classifier in (Classifier(path), Classifier(path).merged(), exported):
         torch.testing.assert_close(classifier(images), algorithm.infer(images)[1])
     assert "featurizer.backbone.proj" in classifier.algorithm.weights()
     save_clip(tmp_path / "clip", seed=1)
@@ -165,12 +167,13 @@ def test_layer_heights_are_those_of_mae(clip):
 
 def test_an_outline_measures_a_backbone_or_refuses_its_size(clip, tmp_path):
     network = timm.create_model("test_vit", num_classes=0, img_size=32)
-    assert outline("test_vit", 3, 32, tmp_path)[:2] == (64, sum(p.numel() for p in network.parameters()))
+    assert outline("test_vit", False, 3, 32, tmp_path)[:2] == (64, sum(p.numel() for p in network.parameters()))
     for name in ("cnn7", "mnist_cnn", "digits_cnn", "resnet18.tv_in1k", "efficientnet_b0.ra_in1k"):
-        assert outline(name, 3, 32, None).width == blueprint(name, side=32).build().n_features
-    for name, side in [("crossvit_tiny_240", 224), (clip, 18)]:
+        assert outline(name, False, 3, 32, None).width == blueprint(name, side=32).build().n_features
+    save_for_hf(timm.create_model("crossvit_tiny_240"), tmp_path / "crossvit", safe_serialization=True)
+    for name, side in [(f"local-dir:{tmp_path / 'crossvit'}", 224), (clip, 18)]:
         with pytest.raises(UserError, match="image_size"):
-            outline(name, 3, side, tmp_path)
+            outline(name, True, 3, side, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ def check_network(row_plan: RowPlan, hparams: Hparams, trial_seed: int) -> None:
         return
     backbone, dataset, cache_dir = hparams["backbone"], plan.dataset, Path(plan.dataset.ref.cache_dir)
     check_backbone(backbone, hparams["pretrained"], cache_dir)
-    known = outline(backbone, dataset.channels + kind.extra_channels, dataset.image_size, cache_dir)
+    channels = dataset.channels + kind.extra_channels
+    known = outline(backbone, hparams["pretrained"], channels, dataset.image_size, cache_dir)
     if kind.acts_on == "maps" and not known.has_stages:
         raise UserError(f"{kind.__name__} needs feature maps, which {backbone} does not expose")
     if setting(kind, hparams, "layer_decay") != 1 and not known.has_layers:
