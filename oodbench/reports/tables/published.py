@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Sequence
 from importlib.resources import files
+from itertools import permutations
 
 from oodbench.reports.sheets import POOLED, Sheet
 from oodbench.reports.tables.estimates import Estimate
@@ -12,8 +13,14 @@ from oodbench.results.protocol import Protocol
 SOURCES = {
     "DomainBed": "Gulrajani and Lopez-Paz, ICLR 2021, from 20 hyperparameter draws and 3 trials",
     "DSI": "Yu et al., CVPR 2023, from 10 draws and 3 trials; the paper does not give its number of steps",
+    "DSI Table 2": "Yu et al., CVPR 2023, with one training domain",
+    "DSI Table 7 (likelihood)": "Yu et al., CVPR 2023, with their maximal likelihood, which ours is a reading of",
+    "DSI Table 7 (kl_uniform)": "Yu et al., CVPR 2023, with their KL divergence",
+    "DSI Table 8": "Yu et al., CVPR 2023, with DomainBed's implementation",
     "variation": "Ye et al., NeurIPS 2021, from 200 models per test domain",
 }
+_CONFIDENCES = {"DSI Table 7 (likelihood)": "likelihood", "DSI Table 7 (kl_uniform)": "kl_uniform"}
+"""The paper's other tables use max_prob."""
 
 
 def _matching_sources(protocol: Protocol) -> list[str]:
@@ -34,8 +41,9 @@ def _matching_sources(protocol: Protocol) -> list[str]:
     if not (usual_photos and network.get("pretrained", True)):
         return []
     if backbone.startswith("efficientnet_b0") and frozen == 6:
-        return ["DSI"]
-    return ["DomainBed", "variation"] if standard and backbone == "resnet50.tv_in1k" and network["freeze_bn"] else []
+        return ["DSI", "DSI Table 2"]
+    is_domainbed_s = standard and backbone == "resnet50.tv_in1k" and network["freeze_bn"]
+    return ["DomainBed", "variation", *_CONFIDENCES, "DSI Table 8"] if is_domainbed_s else []
 
 
 def published_table(sheet: Sheet, rules: Sequence[str]) -> Table | None:
@@ -46,32 +54,55 @@ def published_table(sheet: Sheet, rules: Sequence[str]) -> Table | None:
         ["Algorithm", "Rule", "Source", *map(sheet.label, sheet.columns)],
         label_columns=3,
     )
-    n_domains, n_training = len(sheet.protocol.domains), len(sheet.columns[0].train_envs)
     for row in csv.DictReader(files(__package__).joinpath("published.csv").read_text(encoding="utf-8").splitlines()):
-        algorithm, rule, figures = row["algorithm"].removesuffix("*"), row["selection"], row["accuracies"].split()
-        applies = row["source"] in sources and row["dataset"] == sheet.protocol.dataset and rule in rules
-        # A dataset with one fixed test domain has one figure; the others are leave-one-out.
-        same_split = n_training == n_domains - 1 if len(figures) > 1 else n_training >= n_domains - 2
-        if not (applies and same_split and _is_plain(sheet, algorithm)):
+        source, algorithm, rule = row["source"], row["algorithm"].removesuffix("*"), row["selection"]
+        if not (source in sources and row["dataset"] == sheet.protocol.dataset and rule in rules):
             continue
-        variants: list[str | None] = (
-            [*filter(sheet.is_dsi, sheet.variants(rule))] if row["algorithm"].endswith("*") else [None]
-        )
+        theirs = _in_columns(sheet, row["accuracies"].split())
+        if not (theirs and _is_plain(sheet, algorithm)):
+            continue
+        confidence = _CONFIDENCES.get(source, "max_prob")
+        with_dsi = _variants_using(sheet, rule, algorithm, confidence) if source.startswith("DSI") else []
+        if source in (*_CONFIDENCES, "DSI Table 8") and not with_dsi:
+            continue  # DomainBed's own figure is the one for its network alone.
+        variants: Sequence[str | None] = with_dsi if row["algorithm"].endswith("*") else [None]
         for variant in variants:
             ours = [
                 Estimate.of(sheet.cell(rule, algorithm, variant, column)).entry("stderr").text
                 for column in sheet.columns
             ]
-            theirs = [figures[column.target if len(figures) > 1 else 0] for column in sheet.columns]
             label = f"{row['algorithm']} ({variant})" if variant else algorithm
             table.add(
-                label, rule, row["source"], *(f"{own} / {other}" for own, other in zip(ours, theirs, strict=True))
+                label, rule, source, *(f"{own} / {other}" for own, other in zip(ours, theirs, strict=True))
             )
     cited = [f"{name}: {SOURCES[name]}." for name in SOURCES if any(row[2].text == name for row in table.rows)]
     table.caption = " ".join(
         ["Ours / published. The size of the search may differ; the oracle rule reads the test domain.", *cited]
     )
     return table if table.rows else None
+
+
+def _in_columns(sheet: Sheet, figures: list[str]) -> list[str] | None:
+    """A published row's figure for each column, or None if it was trained on other domains."""
+    envs = range(len(sheet.protocol.domains))
+    if len(figures) == 1:  # One fixed test domain, and perhaps a validation domain.
+        return figures * len(sheet.columns) if len(sheet.columns[0].train_envs) >= len(envs) - 2 else None
+    if len(figures) == len(envs):
+        splits = [(tuple(env for env in envs if env != target), target) for target in envs]
+    else:
+        splits = [((source,), target) for source, target in permutations(envs, 2)]
+    by_split = dict(zip(splits, figures, strict=False))
+    found = [by_split.get((tuple(column.train_envs), column.target), "") for column in sheet.columns]
+    return found if all(found) else None
+
+
+def _variants_using(sheet: Sheet, rule: str, algorithm: str, confidence: str) -> list[str]:
+    def uses_it(variant: str) -> bool:
+        cells = (sheet.cell(rule, algorithm, variant, column) for column in sheet.columns)
+        chosen = [outcome.tried.setting for cell in cells for outcome in cell.outcomes.values() if outcome.tried]
+        return any(setting.get("confidence", "max_prob") == confidence for setting in chosen)
+
+    return [variant for variant in sheet.variants(rule) if sheet.is_dsi(variant) and uses_it(variant)]
 
 
 def _is_plain(sheet: Sheet, algorithm: str) -> bool:
