@@ -1,6 +1,6 @@
 """A classifier's head, refitted on another view of its training images, such as their transfers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.core.errors import UserError
+from oodbench.training.combined import Network
 from oodbench.training.evaluation import EVALUATION_BATCH
 from oodbench.training.models import Classifier
 
@@ -28,9 +29,12 @@ class Head:
     bias: Tensor
 
     @classmethod
-    def fit(cls, classifier: Classifier, batches: Iterable[Tensor], labels: Tensor) -> Self:
-        """Logistic regression, with a standard normal prior on the weights of features of unit mean variance."""
-        features, logits = map(torch.cat, zip(*(_outputs(classifier, batch) for batch in batches), strict=True))
+    def fit(cls, outputs: Iterable[tuple[Tensor, Tensor]], labels: Tensor) -> Self:
+        """Logistic regression on batches of the classifier's features and logits.
+
+        The features are scaled to a mean variance of one, and the weights have a standard normal prior.
+        """
+        features, logits = (torch.cat(parts).float() for parts in zip(*outputs, strict=True))
         centre = features.mean(dim=0)
         scale = (features - centre).square().mean().sqrt().clamp(min=1e-12)
         inputs = F.pad((features - centre) / scale, (0, 1), value=1.0)
@@ -47,9 +51,11 @@ class Head:
         weight = weights.detach()[:, :-1] / scale
         return cls(weight, weights.detach()[:, -1] - weight @ centre)
 
+    def __call__(self, features: Tensor, logits: Tensor) -> Tensor:
+        return logits + F.linear(features.float(), self.weight.to(logits.device), self.bias.to(logits.device))
+
     def logits(self, classifier: Classifier, images: Tensor) -> Tensor:
-        features, logits = _outputs(classifier, images)
-        return logits + F.linear(features, self.weight, self.bias)
+        return self(*outputs_of(classifier, images))
 
     def save(self, path: Path) -> None:
         save_tree(path, vars(self))
@@ -61,13 +67,27 @@ class Head:
         return cls(**load_tree(path))
 
 
+class AlignedNetwork(Network):
+    """One view of the image with its own head, perhaps averaged with the original's logits."""
+
+    def __init__(self, model: Classifier, view: Callable[[Tensor], Tensor], head: Head, with_original: bool) -> None:
+        super().__init__([model], [view])
+        self.head, self.with_original = head, with_original
+
+    def forward(self, images: Tensor) -> Tensor:
+        infer = self.models[0].algorithm.infer
+        aligned = self.head(*infer(self.views[0](images)))
+        return (aligned + infer(images)[1]) / 2 if self.with_original else aligned
+
+
 def head_path(folder: Path, source: int, start_time: float) -> Path:
     """Within a folder of logits."""
     return folder / "heads" / f"source{source}-{start_time}.safetensors"
 
 
 @torch.no_grad()
-def _outputs(classifier: Classifier, images: Tensor) -> tuple[Tensor, Tensor]:
+def outputs_of(classifier: Classifier, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Features and logits, on the CPU."""
     batches = images.to(classifier.device).split(EVALUATION_BATCH)
     features, logits = zip(*map(classifier.algorithm.infer, batches), strict=True)
-    return torch.cat(features).flatten(1).float().cpu(), torch.cat(logits).float().cpu()
+    return torch.cat(features).cpu(), torch.cat(logits).cpu()

@@ -47,7 +47,7 @@ class CachedTranslators:
         self.n_transferred = 0
 
     def images(self, block: Block) -> Tensor:
-        return as_floats(torch.from_numpy(self._data.images(block.portion.env)[block.indices]), self._hardware.device)
+        return as_floats(torch.from_numpy(block.portion.pixels(self._data)[block.indices]), self._hardware.device)
 
     def transfers(
         self, block: Block, images: Tensor, start_time: float, source: int, rows: Tensor | None = None
@@ -70,6 +70,7 @@ class CachedTranslators:
     def _cached(self, model: list[Any], block: Block, rows: Tensor | None, make: Callable[[Tensor], Tensor]) -> Tensor:
         data = self._data
         pixels = [data.contents.domains[block.portion.env].fingerprint, data.dataset.image_size, block.indices.tolist()]
+        pixels += [str(block.portion.corruption)] if block.portion.corruption else []
         path = self._root / layout.TRANSFER_CACHE / digest([*model, data.trial_seed]) / f"{digest(pixels)}.safetensors"
         return cached_transfers(path, torch.arange(len(block.indices)) if rows is None else rows, make)
 

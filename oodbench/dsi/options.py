@@ -20,12 +20,14 @@ class Options(Settings):
     variant: Variant
     sources: list[list[str]]
     """Each source model's name, and the id of its fit or the checksum of the given model."""
+    corruption: str | None = None
+    """Of the test images."""
 
     @classmethod
     def of_job(cls, folder: Path) -> "Options":
         spec = job_spec(folder)
         values = spec.get("options", spec)  # Format 1 had these keys at the top.
-        return cls.parse({key: values[key] for key in cls.model_fields})
+        return cls.parse({key: values[key] for key in cls.model_fields if key in values})
 
     @property
     def names(self) -> list[str]:
@@ -49,4 +51,5 @@ class Options(Settings):
         settings = self.variant.model_dump(
             exclude_defaults=True, exclude={"denoiser", "models", "groups", *CHANGE_NO_RESULT}
         )
+        settings |= {"corruption": self.corruption} if self.corruption else {}
         return Path("transfer", f"logits-{digest(classifier, settings, self.names, self.model_versions(root))}")

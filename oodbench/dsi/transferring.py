@@ -16,7 +16,7 @@ from oodbench.core.errors import UserError
 from oodbench.datasets.trial import TrialData
 from oodbench.diffusion.sampling import as_pixels, resized
 from oodbench.diffusion.weights import schedule_steps
-from oodbench.dsi.alignment import Head, head_path
+from oodbench.dsi.alignment import Head, head_path, outputs_of
 from oodbench.dsi.cached_translators import Block, CachedTranslators, blocks_of
 from oodbench.dsi.cascade import cascade
 from oodbench.dsi.gate import CALIBRATION_FILE, CALIBRATION_IMAGES, Errors, load_calibration
@@ -99,7 +99,7 @@ class Transfers:
             blocks, translators = self._training_blocks(self._variant.align_images), self._translators
             batches = (translators.transfers(block, translators.images(block), start_time, source) for block in blocks)
             labels = np.concatenate([self._data.labels(block.portion.env)[block.indices] for block in blocks])
-            Head.fit(self._classifier, batches, torch.from_numpy(labels)).save(path)
+            Head.fit((outputs_of(self._classifier, batch) for batch in batches), torch.from_numpy(labels)).save(path)
         return Head.load(path)
 
     def _logits(self, block: Block, part_size: int) -> LogitBlock:

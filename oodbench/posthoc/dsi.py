@@ -37,7 +37,7 @@ class DSI(Method):
         return StoredLogits(options, [self.root / options.logit_folder(self.root, self.members[0])])
 
     def plain_logits(self, images: Images) -> torch.Tensor:
-        self._pictured = self._pictured or images.name  # The test part comes first.
+        self._pictured = images.name
         return torch.cat([block.original for block in self._stored.blocks(images.name)])
 
     def logits(self, images: Images, setting: Cascade) -> torch.Tensor:

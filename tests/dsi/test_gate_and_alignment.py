@@ -121,19 +121,15 @@ def test_any_translator_s_gate_passes_the_stated_share_of_source_images():
 
 
 def test_a_head_is_logistic_regression_on_top_of_the_classifier():
-    class Silent:
-        """Its features are the mean colours, and its own logits are zero."""
-
-        device = torch.device("cpu")
-        algorithm = property(lambda self: self)
-        infer = staticmethod(lambda images: (colours(images), torch.zeros(len(images), 3)))
-
-    images = torch.rand(90, 3, 1, 1, generator=torch.Generator().manual_seed(0))
-    labels, centred = images.flatten(1).argmax(dim=1), colours(images) - colours(images).mean(dim=0)
+    features, silent = 5 + 3 * torch.rand(90, 3, generator=torch.Generator().manual_seed(0)), torch.zeros(90, 3)
+    labels, centred = features.argmax(dim=1), features - features.mean(dim=0)
     inputs = np.column_stack([centred / centred.square().mean().sqrt(), np.ones(90)])
     expected = LogisticRegression(fit_intercept=False, tol=1e-8).fit(inputs, labels).predict_proba(inputs)
-    head = Head.fit(Silent(), images.split(32), labels)
-    np.testing.assert_allclose(head.logits(Silent(), images).softmax(dim=1), expected, atol=2e-3)
+    head = Head.fit([(features, silent)], labels)
+    np.testing.assert_allclose(head(features, silent).softmax(dim=1), expected, atol=2e-3)
+
+    already_right = 30.0 * torch.eye(3)[labels]
+    assert Head.fit([(features, already_right)], labels).weight.abs().max() < 1e-4
 
 
 def test_a_folder_s_faults_and_an_idle_dsi_are_named(shifted, tmp_path, caplog):

@@ -13,7 +13,7 @@ from oodbench.jobs.planning.source_models import SourceModels
 from oodbench.jobs.planning.trial_plan import Cell, TrialPlan
 from oodbench.jobs.stages.base import Stage, Work, refuse_changed
 from oodbench.jobs.stages.posthoc import PosthocSpec, describe
-from oodbench.jobs.stages.select import selected_models
+from oodbench.results.parts import LEAVE_ONE_OUT
 
 _LOGIT_BYTES = 40
 """Of one image, with ten classes."""
@@ -54,9 +54,10 @@ class Transfer(Stage[TransferSpec]):
             given.append((options.variant.denoiser.pretrained, spec.pretrained or ""))
         for model, checksum in given:
             refuse_changed(f"the weights of {model}", denoiser_checksum(model), checksum)
-        for pick in selected_models(work.root, spec.selection, "picked"):
-            transfers = Transfers(options, work.root, work.data, spec.protocol, spec.train_envs, pick)
-            transfers.classify_shard(spec.portions(work), spec.shard, start=int(work.job.id, 16))
+        for fold in spec.folds(work):
+            own = Options.parse(fold.options)
+            transfers = Transfers(own, work.root, work.data, spec.protocol, fold.train_envs, fold.members[0])
+            transfers.classify_shard(fold.parts, spec.shard, start=int(work.job.id, 16))
 
     def disk_bytes(self, specs: Sequence[TransferSpec], dataset: Dataset) -> int:
         """All rows share the transfers. It counts each image at each start time, as a gate's verdicts are unknown."""
@@ -89,6 +90,8 @@ def _image_counts(spec: TransferSpec, variant: Variant, dataset: Dataset) -> dic
             add(part, [spec.target], held_out, protocol.max_validation_images)
         elif part == "validation_domain":
             add(part, protocol.validating_envs, 1, protocol.max_validation_images)
+        elif part == LEAVE_ONE_OUT:
+            add(part, spec.train_envs, 1 - held_out, protocol.max_test_images)
         else:
             add(part, spec.train_envs, held_out, protocol.max_validation_images)
     if variant.align:

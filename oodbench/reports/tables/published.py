@@ -72,9 +72,7 @@ def published_table(sheet: Sheet, rules: Sequence[str]) -> Table | None:
                 for column in sheet.columns
             ]
             label = f"{row['algorithm']} ({variant})" if variant else algorithm
-            table.add(
-                label, rule, source, *(f"{own} / {other}" for own, other in zip(ours, theirs, strict=True))
-            )
+            table.add(label, rule, source, *(f"{own} / {other}" for own, other in zip(ours, theirs, strict=True)))
     cited = [f"{name}: {SOURCES[name]}." for name in SOURCES if any(row[2].text == name for row in table.rows)]
     table.caption = " ".join(
         ["Ours / published. The size of the search may differ; the oracle rule reads the test domain.", *cited]
