@@ -31,7 +31,7 @@ def load_translators(
 
 def load_selected(choice: Choice) -> dict[str, Any]:
     """The arguments of `DSI`."""
-    root, group, pick, applied, tried = choice
+    root, group, pick, applied, tried, _ = choice
     with recalling_plugins(root):
         classifier = Classifier(layout.checkpoint(pick.run.folder, pick.checkpoint.step))
     blueprint = classifier.blueprint

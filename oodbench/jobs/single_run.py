@@ -32,7 +32,7 @@ def train_one(sweep: Sweep, hparams_seed: int, trial_seed: int, seed: int) -> st
     plan = DatasetPlan(sweep, sweep.datasets[0], read_data=True)
     if "split" not in sweep.model_fields_set and not (plan.dataset.test_domain or plan.dataset.test_domains):
         plan.sweep = sweep = sweep.model_copy(update={"split": "fixed" if sweep.test_envs else "all"})
-    holdout = plan.holdouts[0]
+    (holdout,) = plan.holdouts = plan.holdouts[:1]
     log.info("Training on %s", ", ".join(plan.names[env] for env in holdout.train_envs))
 
     known = read_json(folder / layout.JOB)["id"] if (folder / layout.JOB).exists() else None

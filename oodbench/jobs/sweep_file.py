@@ -12,8 +12,10 @@ from pydantic import Field, model_validator
 
 from oodbench.core.errors import Unknown, UserError, unknown
 from oodbench.core.settings import Settings
+from oodbench.datasets.corruptions import Corruption
 from oodbench.dsi.settings import Variant
 from oodbench.jobs.resources import SlurmSettings
+from oodbench.results.posthoc import AS_TRAINED
 from oodbench.results.protocol import DEFAULT_DELTA, Distance, Precision, Task, VariationSamples
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
@@ -126,16 +128,20 @@ class Sweep(Search):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.keep_checkpoints == "none" and (self.dsi or self.posthoc or self.variation.expansion):
-            raise ValueError("post-hoc methods and the expansion function need checkpoints, but none are kept")
+        if self.keep_checkpoints == "none" and (
+            self.dsi or self.posthoc or self.corruption or self.variation.expansion
+        ):
+            raise ValueError(
+                "post-hoc methods, corruptions and the expansion function need checkpoints, but none are kept"
+            )
         if self.train_envs and self.split not in ("single_source", "fixed"):
             raise ValueError("train_envs picks the sources of split = 'single_source' or 'fixed'")
         if self.test_envs and self.split == "all":
             raise ValueError("split = 'all' has no test domain; leave test_envs out, or use split = 'fixed'")
         if self.task == "domain_adaptation" and not self.uda_holdout_fraction:
             raise ValueError("domain_adaptation needs unlabelled images; set uda_holdout_fraction, such as to 0.5")
-        if self.uda_holdout_fraction and self.split == "all":
-            raise ValueError("uda_holdout_fraction splits a test domain, and split = 'all' has none")
+        if (self.uda_holdout_fraction or self.corruption) and self.split == "all":
+            raise ValueError("uda_holdout_fraction and corruption concern a test domain, and split = 'all' has none")
         if any(not name.strip() for name in (*self.dsi, *self.posthoc, *self.rows)):
             raise ValueError("a row or a post-hoc variant needs a name")
         if twins := (self.dsi.keys() & self.posthoc.keys()) | (self.rows.keys() & set(self.plain_algorithms)):
@@ -151,9 +157,19 @@ class Sweep(Search):
         return [] if self.rows and "algorithms" not in self.model_fields_set else list(dict.fromkeys(self.algorithms))
 
     @cached_property
+    def corruption(self) -> Corruption | None:
+        if (stated := self.dataset_options.get("corruption")) is None:
+            return None
+        if not isinstance(stated, dict):
+            raise UserError("dataset_options.corruption should be a table of kind and severity")
+        return Corruption.parse(stated, "dataset_options.corruption")
+
+    @cached_property
     def variants(self) -> dict[str, tuple[str, dict[str, Any]]]:
         """Each post-hoc variant's method, and the rest of its table."""
         tables = {name: {**own.model_dump(exclude_unset=True), "method": "dsi"} for name, own in self.dsi.items()}
+        if self.corruption:  # The model alone, too, must be scored again on the corrupted images.
+            tables = {AS_TRAINED: {"method": "as_trained"}, **tables}
         return {
             name: (table["method"], {key: value for key, value in table.items() if key != "method"})
             for name, table in (tables | self.posthoc).items()

@@ -20,7 +20,7 @@ _FACETS: dict[str, Callable[[Group], tuple[int | None, str]]] = {
     "dataset": lambda group: (None, group.protocol.dataset),
     "algorithm": lambda group: (None, group.row.recipe.algorithm),
     "row": lambda group: (None, group.label),
-    "test_domain": lambda group: (group.target, group.protocol.domains[group.target]),
+    "test_domain": lambda group: (group.target, _target_name(group)),
     "train_domain": lambda group: (group.place.train_envs[0], "+".join(group.train_domains)),
 }
 """A group's number and name under each part of a query."""
@@ -28,7 +28,7 @@ _FACETS: dict[str, Callable[[Group], tuple[int | None, str]]] = {
 
 class Query(NamedTuple):
     posthoc: str | None = None
-    selection: str = "validation"
+    selection: str | None = None
     dataset: str | None = None
     algorithm: str | None = None
     row: str | None = None
@@ -44,25 +44,36 @@ class Choice(NamedTuple):
     applied: Applied | None = None
     tried: Tried | None = None
     """The post-hoc setting that the rule chose."""
+    rule: str = "validation"
 
 
 def choose(root: Path, query: Query) -> Choice:
-    rule = query.selection
+    groups = _matching(_current(Collection.read(root)), query)
+    rule = query.selection or _default_rule(groups[0])
     with recalling_plugins(root):
         no_candidate = RULES[rule].no_candidate
-    group = _only_group(_current(Collection.read(root)), query)
+    group = _only_group(groups, rule, query.posthoc)
     pick = group.pick(rule)
     if pick is None:
         raise UserError(f"the {rule} rule has no model to pick: {no_candidate}")
     if group.missing:
         log.warning("Selected without %s", counted(len(group.missing), "unfinished run"))
-    posthoc = _posthoc(group, rule, query.posthoc) if query.posthoc is not None else ()
+    applied, tried = _posthoc(group, rule, query.posthoc) if query.posthoc is not None else (None, None)
     log.info(
         "The %s rule picks run %s at step %d of %s: %s on %s, tested on %s, trial %d",
         *(rule, pick.run.id, pick.checkpoint.step, pick.run.protocol.steps, group.label),
-        *(group.protocol.dataset, group.protocol.domains[group.target], group.place.trial_seed),
+        *(group.protocol.dataset, _target_name(group), group.place.trial_seed),
     )
-    return Choice(root, group, pick, *posthoc)
+    return Choice(root, group, pick, applied, tried, rule)
+
+
+def _target_name(group: Group) -> str:
+    return "none" if group.target is None else group.protocol.domains[group.target]
+
+
+def _default_rule(group: Group) -> str:
+    named = group.row.selection or ()
+    return "validation_domain" if "validation_domain" in named and "validation" not in named else "validation"
 
 
 def _posthoc(group: Group, rule: str, variant: str) -> tuple[Applied, Tried]:
@@ -87,20 +98,39 @@ def _current(collection: Collection) -> list[Group]:
     return groups
 
 
-def _only_group(groups: list[Group], query: Query) -> Group:
-    """Narrow down by each part of the query; a part may be left out where the others imply it."""
+def _matching(groups: list[Group], query: Query) -> list[Group]:
+    """Narrow down by each part of the query."""
+    if query.test_domain is None and query.train_domain is None:
+        # A model that was trained on every domain is there to be used.
+        groups = [group for group in groups if group.target is None] or groups
     for name, facet in _FACETS.items():
         if (wanted := getattr(query, name)) is not None:
-            exact = [group for group in groups if facet(group)[1] == str(wanted)]
-            by_number = [group for group in groups if facet(group)[0] == wanted]
-            if exact and by_number and facet(exact[0]) != facet(by_number[0]):
-                raise UserError(
-                    f"the {name} {wanted} is ambiguous: it is a name, and the position of {facet(by_number[0])[1]}"
-                )
-            alike = [group for group in groups if name_key(facet(group)[1]) == name_key(str(wanted))]
-            if not (matches := exact or by_number or alike):
-                raise unknown(name, wanted, {facet(group)[1] for group in groups})
+            facets = [facet(group) for group in groups]
+            # Where domains are named by numbers, a number is a name and never a position.
+            is_numbered = any(
+                text.isdecimal() and int(text) < len(groups[0].protocol.domains) and int(text) != at
+                for at, text in facets
+            )
+            matches = (
+                [group for group, (_, text) in zip(groups, facets, strict=True) if text == str(wanted)]
+                or [group for group, (at, _) in zip(groups, facets, strict=True) if at == wanted and not is_numbered]
+                or [group for group in groups if name_key(facet(group)[1]) == name_key(str(wanted))]
+            )
+            if not matches:
+                raise unknown(name, wanted, {text for _, text in facets})
             groups = matches
+    return groups
+
+
+def _only_group(groups: list[Group], rule: str, variant: str | None) -> Group:
+    """A part of the query may be left out where the others imply it, or where one model serves all test domains."""
+
+    def model(group: Group) -> object:
+        pick, found = group.pick(rule), variant and group.applied(rule, variant)
+        return pick and (group.label, pick.run.id, pick.checkpoint.step, str(found and found[1].setting))
+
+    if len({group.place.train_envs for group in groups}) == 1 and len(set(map(model, groups))) == 1:
+        return groups[0]
     cells = {tuple(facet(group)[1] for facet in _FACETS.values()) for group in groups}
     missing = [
         f"{name} ({', '.join(sorted({cell[at] for cell in cells}))})"

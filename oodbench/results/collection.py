@@ -71,7 +71,7 @@ class Group:
         ranked = best_of_each_run(self.candidates(rule))
         # Rules may agree on the models, and the rule's own job comes first.
         for applied in sorted(self.posthoc.get(variant, ()), key=lambda applied: rule not in applied.rules):
-            if applied.was_made_from(ranked) and (chosen := applied.chosen(rule)):
+            if applied.was_made_from(ranked) and (chosen := applied.chosen(rule, self.rule_settings.metric)):
                 return applied, chosen
         return None
 

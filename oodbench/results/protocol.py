@@ -9,6 +9,7 @@ from pydantic import Field
 from oodbench.core.hashing import digest
 from oodbench.core.settings import Settings
 from oodbench.datasets.base import Caution
+from oodbench.datasets.corruptions import Corruption
 
 NETWORK_HPARAMS = (
     "backbone",
@@ -27,7 +28,9 @@ Precision = Literal["auto", "bf16", "fp32"]
 Distance = Literal["total_variation", "symmetric_kl", "l2"]
 VariationSamples = Literal["validation", "training"]
 Task = Literal["domain_generalization", "domain_adaptation"]
-_DESCRIPTIVE: dict[str, Any] = dict.fromkeys(["differences", "cautions", "validation_domain", "stated_split"], True)
+_DESCRIPTIVE: dict[str, Any] = dict.fromkeys(
+    ["differences", "cautions", "validation_domain", "stated_split", "bit_depth"], True
+)
 """These follow from the data, so they are no part of a key."""
 DEFAULT_DELTA = 0.3
 MIN_BF16_IMAGE_SIZE = 17
@@ -58,6 +61,10 @@ class Protocol(Settings):
     """The dataset's own, of which the held-out split validates."""
     stated_split: bool = False
     """The data comes with its own split."""
+    bit_depth: int = 16
+    """What the values in 16-bit files count up to."""
+    corruption: Corruption | None = None
+    """Of the test images. It belongs to a table, and is never in a run's own protocol."""
     task: Task = "domain_generalization"
     uda_holdout_fraction: float = 0.0
     """The share of a test domain's in-split that is set aside, unlabelled."""

@@ -19,6 +19,7 @@ from oodbench.dsi.options import Options
 from oodbench.dsi.settings import Variant
 from oodbench.jobs.graph import Labels
 from oodbench.jobs.planning.row_plan import RowPlan, as_labels
+from oodbench.networks.weights import needs_quick_gelu
 from oodbench.results.imported import EXPECTED, Imported, job_spec, picked_by, relabelled
 from oodbench.results.markers import read_marker
 from oodbench.results.posthoc import Applied, read_all_applied
@@ -49,7 +50,7 @@ class Format1:
 
     def run_id(self, new_id: str, row_plan: RowPlan, spec: TrainSpec) -> str:
         """The id under which this run is in the folder."""
-        if not self._names or new_id in self._names or spec.revision > 1:
+        if not self._names or new_id in self._names or spec.revision > 1 or _had_wrong_activation(spec.hparams):
             return new_id
         shared, changed = row_plan.plan.dataset.hparams, row_plan.search.without_defaults(spec.hparams)
         hparams = {n: v for n, v in spec.hparams.items() if n in _SHARED_HPARAMS or n not in shared or n in changed}
@@ -75,7 +76,7 @@ class Format1:
                 run.protocol.key == self._protocol(row_plan.protocol(run.hparams)).key
                 and row_plan.row(run.hparams, run.slot.n_training)[0].key == row.key
             )
-            if is_alike and self._adopt(run.id, [row_plan.code, weights]):
+            if is_alike and not _had_wrong_activation(run.hparams) and self._adopt(run.id, [row_plan.code, weights]):
                 self.adopted[run.id] |= as_labels(row)
                 found.append(run)
         return found
@@ -162,6 +163,11 @@ class Format1:
             network = protocol.network | {"weights": _model_checksum(Path(backbone.removeprefix("local-dir:")))}
             self._protocols[protocol.key] = Protocol.parse(protocol.model_dump() | {"network": network})
         return self._protocols[protocol.key]
+
+
+def _had_wrong_activation(hparams: dict[str, Any]) -> bool:
+    """Format 1 built OpenAI's CLIP with GELU."""
+    return needs_quick_gelu(hparams["backbone"])
 
 
 def _is_done(folder: Path) -> bool:

@@ -18,7 +18,7 @@ class RowPlan:
     def __init__(self, plan: DatasetPlan, label: str, settings: RowSettings, position: int = 0) -> None:
         self.plan, self.label, self.position = plan, label, position
         self.algorithm, self.kind = settings.algorithm, algorithm_class(settings.algorithm)
-        self.steps = settings.steps if getattr(self.kind, "trains", True) else 1
+        self.steps = settings.steps if self.kind.trains else 1
         self.code = code_version(self.kind)
         self.search = HparamSearch(plan.sweep, self.algorithm, plan.dataset, settings)
         shared = HparamSearch(plan.sweep, self.algorithm, plan.dataset)
@@ -68,8 +68,9 @@ class RowPlan:
             part: {name: value for name, value in own.items() if name not in of_the_table}
             for part, own in search.describe().items()
         }
+        corruption = {"corruption": sweep.corruption}
         return Recipe(
-            protocol=table,
+            protocol=Protocol.parse({name: getattr(table, name) for name in Protocol.model_fields} | corruption),
             algorithm=self.algorithm,
             revision=self.kind.revision,
             code=self.code,

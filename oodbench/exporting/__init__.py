@@ -1,0 +1,1 @@
+"""A selected model as files that need no oodbench."""
