@@ -5,7 +5,8 @@ import pytest
 
 from oodbench.core.hashing import digest
 from oodbench.core.plugins import load_plugins
-from oodbench.datasets import DATASETS, cdsprites, mnist
+from oodbench.datasets import DATASETS
+from oodbench.datasets.builtin import cdsprites, mnist
 from tests.helpers import dataset
 
 STORED = {
