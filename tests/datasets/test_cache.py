@@ -6,7 +6,7 @@ from PIL import Image
 from torchvision.transforms import Resize
 
 from oodbench.core.errors import UserError
-from oodbench.datasets import cache
+from oodbench.datasets import DatasetRef, cache, open_dataset
 from oodbench.datasets.reading import stored_index
 from tests.helpers import dataset, records, run_here, stamps, tiny_sweep, write_images
 
@@ -52,3 +52,35 @@ def test_a_change_that_keeps_size_and_date_is_still_seen(tmp_path):
     ]
     with pytest.raises(UserError, match="changed after it was indexed"):
         before.domains[0].read(12)
+
+
+def cache_in(folder, images):
+    own = open_dataset(DatasetRef(name=str(images), cache_dir=str(folder), options={"image_size": 8}))
+    contents = own.load(0)
+    return cache.ImageCache(own, contents), contents.domains
+
+
+def test_a_read_only_cache_serves_what_it_has_and_streams_the_rest(tmp_path, monkeypatch):
+    root = write_images(tmp_path / "data")
+    filled, domains = cache_in(tmp_path / "cache", root)
+    expected = filled.images(domains[0], 8)[np.arange(24)]
+    write_images(root, ["d"], seed=1)
+    before = stamps(tmp_path / "cache", "**/*")
+    # File modes would not stop a test that runs as root.
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    shared, domains = cache_in(tmp_path / "cache", root)
+    for domain in domains:
+        shared.prepare(domain, [8])
+    assert [isinstance(shared.images(domain, 8), np.memmap) for domain in domains] == [True, False, False, False]
+    np.testing.assert_array_equal(shared.images(domains[0], 8)[np.arange(24)], expected)
+    assert stamps(tmp_path / "cache", "**/*") == before
+
+
+def test_a_node_that_is_overtaken_leaves_the_other_s_file_in_place(tmp_path):
+    path = tmp_path / "cache" / "pixels"
+    with cache.filling(tmp_path / "first node.lock", [path]) as slow:
+        slow[path].write(b"half")
+        with cache.filling(tmp_path / "second node.lock", [path]) as quick:
+            quick[path].write(b"all of it")
+        inode = path.stat().st_ino
+    assert (path.read_bytes(), path.stat().st_ino, os.listdir(path.parent)) == (b"all of it", inode, ["pixels"])

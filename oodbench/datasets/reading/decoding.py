@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from oodbench.core.errors import UserError
 from oodbench.datasets.reading import depth
-from oodbench.datasets.reading.metadata import without_metadata
+from oodbench.datasets.reading.metadata import plain_size, without_metadata
 
 T = TypeVar("T")
 MAX_PIXELS = 120_000_000
@@ -38,6 +38,8 @@ truncated_files: set[str] = set()
 
 def read_header(data: bytes, name: str) -> tuple[tuple[int, int], int]:
     """Width and height after EXIF rotation, and the brightest value. Only images of over 8 bits are decoded."""
+    if (size := plain_size(data)) and 0 < size[0] * size[1] <= MAX_PIXELS:
+        return size, 0
     return _tolerantly(_header, data, name)
 
 

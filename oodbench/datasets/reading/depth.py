@@ -16,12 +16,10 @@ _WIDE_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 
 def brightest(image: Image.Image, data: bytes) -> int:
     """The largest sample of an image whose depth is unknown, else 0 or STATED."""
-    if _stated_depth(image):
-        return STATED
-    # Pillow itself stretches a PGM from the maximum that it states.
-    is_stretched = image.format == "PPM" and image.tile[0][0] != "raw"  # type: ignore[attr-defined]
-    if is_stretched or not is_wide(image):
+    if not is_wide(image):
         return 0
+    if stated := _stated_depth(image):
+        return 0 if stated == FULL_DEPTH else STATED
     return int(_samples(image, data).max())
 
 
@@ -47,6 +45,8 @@ def narrowed(image: Image.Image, data: bytes, bit_depth: int) -> Image.Image:
 
 
 def _stated_depth(image: Any) -> int | None:
+    if image.format == "PPM" and image.tile[0][0] != "raw":
+        return FULL_DEPTH  # Pillow stretches a PGM from the maximum that it states.
     return 12 if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (12,) else None
 
 

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from oodbench.core.errors import UserError
 from oodbench.datasets.reading.decoding import decode, read_header
+from oodbench.datasets.reading.metadata import plain_size
 from tests.helpers import run_here, tiny_sweep, write_images
 
 # Left half dark, right half light, so that a turn or an inversion shows.
@@ -32,6 +33,18 @@ def noise_jpeg():
     return saved(Image.fromarray(np.random.default_rng(0).integers(256, size=(128, 128, 3), dtype=np.uint8)), "JPEG")
 
 
+def png_with(kind, body, before=b"IDAT", damage=0):
+    data = saved(Image.fromarray(COLOUR), "PNG")
+    chunk = struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body) ^ damage)
+    return data[: data.index(before) - 4] + chunk + data[data.index(before) - 4 :]
+
+
+def jpeg_with(marker, body):
+    data = sideways()
+    return data[:2] + struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body + data[2:]
+
+
+LARGE = b"name\0\0" + zlib.compress(bytes(3 * 2**20))
 OPAQUE = np.where(GREY > 100, 255, 0).astype(np.uint8)
 CASES = {
     "greyscale": (saved(Image.fromarray(GREY), "PNG"), np.dstack([GREY] * 3)),
@@ -44,6 +57,14 @@ CASES = {
     ),
     "16-bit PNG": (saved(Image.fromarray(GREY.astype(np.uint16) * 257), "PNG"), np.dstack([GREY] * 3)),
     "16-bit TIFF": (saved(Image.fromarray(GREY.astype(np.uint16) * 257), "TIFF"), np.dstack([GREY] * 3)),
+    "large text": (png_with(b"zTXt", LARGE), COLOUR),
+    "large text after the pixels": (png_with(b"zTXt", LARGE, before=b"IEND"), COLOUR),
+    "large profile": (png_with(b"iCCP", LARGE), COLOUR),
+    "damaged text": (png_with(b"tEXt", b"name\0text", damage=1), COLOUR),
+    "short resolution": (png_with(b"pHYs", b"\0"), COLOUR),
+    "broken EXIF in a PNG": (png_with(b"eXIf", b"junk"), COLOUR),
+    "short JFIF": (jpeg_with(0xE0, b"JFIF"), COLOUR),
+    "short profile": (jpeg_with(0xE2, b"ICC_PROFILE\0"), COLOUR),
     "EXIF rotation": (sideways(), COLOUR),
     "broken EXIF": (saved(Image.fromarray(COLOUR), "JPEG", exif=b"Exif\0\0junk", quality=100, subsampling=0), COLOUR),
 }
@@ -65,6 +86,14 @@ def test_every_orientation_is_pillow_s(file_format):
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         np.testing.assert_array_equal(decode(data, "name", 224), expected)
         assert read_header(data, "name")[0] == expected.size
+
+
+@pytest.mark.parametrize("options", [{"format": "PNG"}, {"format": "JPEG"}, {"format": "JPEG", "progressive": True}])
+def test_the_quick_header_is_pillow_s_and_survives_any_cut(options):
+    for width, height in np.random.default_rng(0).integers(1, 700, (5, 2)).tolist():
+        Image.new("RGB", (width, height)).save(data := io.BytesIO(), **options)
+        assert plain_size(data.getvalue()) == Image.open(data).size == (width, height)
+    assert {plain_size(data.getvalue()[:length]) for length in range(700)} == {None, (width, height)}
 
 
 def test_truncated_jpegs_load_and_are_counted(tmp_path, caplog):

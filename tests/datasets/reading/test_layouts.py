@@ -68,7 +68,13 @@ def split_with_a_partial_full_copy(root):
     (root / "Art/lists").mkdir()
 
 
+def wrap_like_office_31(root):
+    for folder in sorted(root.glob("*/*")):
+        os.renames(folder, folder.parent / "images" / folder.name)
+
+
 CHANGES = {
+    "images folder": wrap_like_office_31,
     "nested": nest,
     "archive's name": lambda root: root.rename(root.with_name("OfficeHomeDataset_10072016")),
     "Real_World": lambda root: (root / "Real World").rename(root / "Real_World"),
@@ -129,7 +135,7 @@ def test_an_untidy_copy_gives_the_same_records_and_other_counts_are_marked(clean
 
 
 @pytest.mark.parametrize(
-    "change", ["nested", "linked classes", "litter", "upper-case extensions", "one lower-case domain"]
+    "change", ["nested", "images folder", "linked classes", "litter", "upper-case extensions", "one lower-case domain"]
 )
 def test_the_user_s_folder_is_as_forgiving(change, clean, tmp_path):
     CHANGES[change](office_home(tmp_path))
@@ -195,3 +201,17 @@ def test_splits_above_the_domains_are_refused(tmp_path):
         write_images(tmp_path / split, count=2)
     with pytest.raises(UserError, match="looks like split/domain"):
         dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "number", "meant"),
+    [("abc", 1, "b"), ("123", 1, "1"), ("123", 3, "3"), (["01", "02"], 1, "01"), (["0", "15", "30"], 1, "15")],
+)
+def test_a_number_is_a_name_where_it_could_be_either(names, number, meant, tmp_path):
+    folder = dataset(write_images(tmp_path, names, count=1))
+    assert folder.domain_names[folder.domain_index(number)] == meant
+
+
+def test_a_position_among_numbered_domains_is_refused(tmp_path):
+    with pytest.raises(UserError, match="a number is no position"):
+        dataset(write_images(tmp_path, "123", count=1)).domain_index(0)
