@@ -9,7 +9,6 @@ from oodbench.core import layout
 from oodbench.core.files import whole, write_json, write_text
 from oodbench.exporting.card import model_card
 from oodbench.exporting.graph import write_onnx
-from oodbench.networks.featurizer import Featurizer
 from oodbench.posthoc.deploying import network_for
 from oodbench.results.choosing import Choice
 from oodbench.results.launches import recalling_plugins
@@ -35,11 +34,6 @@ def export(choice: Choice, folder: Path) -> None:
 
 def _standalone(network: Network) -> Network:
     """In fp32 on the CPU, with LoRA merged and frozen backbones included."""
-    models = [model.merged() for model in network.models]
-    for model in models:
-        for module in model.algorithm.modules().to("cpu").eval().requires_grad_(False).modules():
-            if isinstance(module, Featurizer):
-                module.bf16 = False
-        for tensor in model.algorithm.attributes(torch.Tensor).values():
-            tensor.data = tensor.data.cpu()
-    return Network(models, network.views, network.combine)
+    for model in network.models:
+        model.standalone()
+    return Network(network.models, network.views, network.combine)

@@ -61,10 +61,11 @@ class Imported:
     def posthoc_row_of(self, applied: Applied, run: Run) -> PosthocRow:
         search = self._search(layout.job_key("dsi", applied.folder.name), applied.folder)
         rules = applied.record["rules"]
-        if picked_by(applied):
+        is_relabelled = run.protocol.validation_domain and len(applied.tried) > 1 and rules != ["oracle"]
+        if is_relabelled:
             rules = [VALIDATION_DOMAIN, *(rule for rule in rules if rule == "oracle")]
         row = _dsi_row(applied.record["variant"], run.protocol, run.slot, search, rules)
-        if picked_by(applied):
+        if is_relabelled:
             self.posthoc_rows[row.key] = row
         return row
 
