@@ -1,15 +1,24 @@
-"""`variation.measure` against direct kernel summation, and its memory with 1,000 classes."""
+"""`variation.measure`: against direct summation, with many classes, and as a share of a run. CPU time, one thread."""
 
 import argparse
 import resource
 import time
+from collections.abc import Callable
+from typing import TypeVar
+from unittest import mock
 
+import timm
 import torch
 from torch import Tensor
 
-from oodbench.variation import measure
+from oodbench.compute.hardware import choose_hardware, tune_process
+from oodbench.variation import measure, pairs
 
 GRID_POINTS = 10_000
+COMPARED_FEATURES = 32
+DOMAINNET_IMAGES, DOMAINNET_CHECKPOINTS = 5001 * 5 * 32, 6
+
+T = TypeVar("T")
 
 
 def samples(classes: int, domains: int, per_cell: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,34 +45,61 @@ def direct_variation(cells: Tensor, bandwidth: float) -> Tensor:
     return torch.stack(variations)
 
 
+def timed(work: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
+    """Its result, and the median of its CPU seconds."""
+    seconds = []
+    for _ in range(repeats):
+        started = time.process_time()
+        result = work()
+        seconds.append(time.process_time() - started)
+    return result, sorted(seconds)[repeats // 2]
+
+
+def few_classes() -> None:
+    small = samples(classes=7, domains=3, per_cell=70, width=512)
+    print(f"512 features, 7 classes, 3 domains, 70 samples a cell: {timed(lambda: measure(*small), 9)[1]:.3f} s")
+    features, labels, domains = samples(classes=7, domains=4, per_cell=70, width=2048)
+    measures, fast = timed(lambda: measure(features, labels, domains), 5)
+    print(f"2,048 features, 7 classes, 4 domains, 70 samples a cell: {fast:.3f} s")
+    cells = features.T.reshape(-1, 7, 4, 70)[:COMPARED_FEATURES]
+    direct, slow = timed(lambda: direct_variation(cells, measures.bandwidth))
+    print(f"  direct summation on {GRID_POINTS:,} points: {slow / len(cells) * 2048 / fast:.0f}x as long a feature")
+    print(f"  largest difference in {len(cells)}: {(direct - measures.variation[: len(cells)]).abs().max():.4f}")
+
+
+def many_classes(classes: int, domains: int, per_cell: int, width: int) -> float:
+    features, *cells = samples(classes, domains, per_cell, width)
+    measures, seconds = timed(lambda: measure(features, *cells))
+    print(f"{width:,} features, {classes:,} classes, {domains} domains, {per_cell} samples a cell: {seconds:.1f} s")
+    with mock.patch.object(pairs, "MAX_EXACT_CLASSES", classes):
+        exact = measure(features[:, :COMPARED_FEATURES], *cells, measures.bandwidth).informativeness
+    print(f"  largest difference from all pairs in {len(exact)}: ", end="")
+    print(f"{(exact - measures.informativeness[: len(exact)]).abs().max():.4f}")
+    print(f"  peak memory of the process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB")
+    return seconds
+
+
+def training_seconds_per_image() -> float:
+    """A ResNet-50's forward and backward passes alone, which is less than any run spends."""
+    network = timm.create_model("resnet50").eval().to(memory_format=torch.channels_last)
+    images = torch.randn(8, 3, 224, 224).contiguous(memory_format=torch.channels_last)
+    with torch.autocast("cpu", enabled=choose_hardware().bf16):
+        return timed(lambda: network(images).sum().backward(), 3)[1] / len(images)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--many_class_features", type=int, default=2048)
-    many_class_features = parser.parse_args().many_class_features
-
-    features, labels, domains = samples(classes=7, domains=4, per_cell=70, width=2048)
-    seconds = []
-    for _ in range(5):
-        started = time.perf_counter()
-        measures = measure(features, labels, domains)
-        seconds.append(time.perf_counter() - started)
-    fast = sorted(seconds)[2]
-    started = time.perf_counter()
-    direct = direct_variation(features.T.reshape(-1, 7, 4, 70), measures.bandwidth)
-    slow = time.perf_counter() - started
-    print(f"2,048 features, 7 classes, 4 domains, 70 samples a cell: {fast:.3f} s (median of 5)")
-    print(f"direct summation on {GRID_POINTS:,} points: {slow:.1f} s, {slow / fast:.0f}x as long")
-    print(f"largest difference: {(direct - measures.variation).abs().max():.4f}", flush=True)
-
-    arguments = samples(classes=1000, domains=3, per_cell=10, width=many_class_features)
-    started = time.perf_counter()
-    measure(*arguments)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    width = parser.parse_args().many_class_features
+    torch.set_num_threads(1)
+    tune_process()
+    few_classes()
+    many_classes(1000, 3, 10, width)
+    measuring = DOMAINNET_CHECKPOINTS * many_classes(345, 5, 62, width)
+    training = DOMAINNET_IMAGES * training_seconds_per_image()
     print(
-        f"{many_class_features:,} features, 1,000 classes, 3 domains, 10 samples a cell:"
-        f" {time.perf_counter() - started:.0f} s"
+        f"a DomainNet run: {measuring:.0f} s of variation, {measuring / training:.2%} of {training:,.0f} s of training"
     )
-    print(f"peak memory of the process: {peak:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.stats import norm
 
-from oodbench.variation import measure, sup_variation
+from oodbench.variation import measure, pairs, sup_variation
 from oodbench.variation.distances import KL_FLOOR
 
 FEATURES = {
@@ -134,3 +134,62 @@ def test_what_cannot_be_measured_is_said():
         measure(features / 0, labels, domains)
     with pytest.raises(ValueError, match="shapes"):
         measure(features[:, 0], labels, domains)
+
+
+def shifted(sizes, gap, kind="normal", width=256):
+    """Every class of the first domain lies `gap` from the other domains'."""
+    labels, domains = (np.repeat(index.ravel(), sizes.ravel()) for index in np.indices(sizes.shape))
+    random = np.random.default_rng(0)
+    columns = [
+        FEATURES[kind](random, random.normal(size=len(sizes))[labels] + gap * (domains == 0)) for _ in range(width)
+    ]
+    return torch.tensor(np.stack(columns, axis=1), dtype=torch.float32), torch.tensor(labels), torch.tensor(domains)
+
+
+CELLS = {"even": np.full((65, 3), 12), "uneven": np.random.default_rng(0).integers(0, 21, (65, 3))}
+
+
+@pytest.mark.parametrize("kind", ["normal", "relu"])
+@pytest.mark.parametrize("sizes", CELLS.values(), ids=CELLS)
+def test_identical_domains_have_no_corrected_variation_however_small_the_cells(sizes, kind):
+    measures = measure(*shifted(sizes, 0, kind))
+    assert measures.variation.mean() > 0.4
+    assert measures.corrected.mean().item() == pytest.approx(0, abs=0.06)
+
+
+@pytest.mark.parametrize("distance", ["l2", "symmetric_kl"])
+def test_the_other_distances_are_corrected_too(distance):
+    alike, apart = (measure(*shifted(np.full((7, 3), 12), gap), distance=distance) for gap in (0, 2))
+    assert abs(alike.corrected.mean()) < 0.1 * alike.variation.mean() < apart.corrected.mean()
+
+
+@pytest.mark.parametrize("gap", [0.5, 1, 2, 8])
+@pytest.mark.parametrize("sizes", [CELLS["even"], np.full((7, 3), 70)], ids=["small", "medium"])
+def test_corrected_variation_recovers_a_known_shift(sizes, gap):
+    corrected = measure(*shifted(sizes, gap, width=128)).corrected
+    assert corrected.mean().item() == pytest.approx(2 * norm.cdf(gap / 2) - 1, abs=0.09)
+
+
+def test_measuring_repeats_itself_and_draws_none_of_the_callers_random_numbers():
+    arguments, state = samples(0, ["normal", "relu"]), torch.get_rng_state()
+    assert torch.equal(measure(*arguments).stacked(), measure(*arguments).stacked())
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_an_even_number_of_classes_counts_each_pair_once():
+    np.testing.assert_allclose(*both_ways(*shifted(np.full((4, 2), 5), 1, width=3)), atol=0.005)
+
+
+@pytest.mark.parametrize("n_classes", [101, 400])
+def test_a_sample_of_class_pairs_stays_close_to_all_of_them(n_classes, monkeypatch):
+    random = np.random.default_rng(0)
+    sizes = random.integers(0, 7, (n_classes, 3))
+    sizes[: n_classes // 4, 1:], sizes[-n_classes // 4 :, 0] = 0, 0  # Classes that share no domain.
+    labels, domains = (np.repeat(index.ravel(), sizes.ravel()) for index in np.indices(sizes.shape))
+    means = [*2 * random.normal(size=(8, n_classes)), *(8.0 * (np.arange(n_classes) % n == 0) for n in (2, 3, 50))]
+    means.append(np.linspace(0, 9, n_classes))
+    features = torch.tensor(np.stack([random.normal(mean[labels]) for mean in means], axis=1))
+    arguments = features, torch.tensor(labels), torch.tensor(domains)
+    sampled = [measure(column[:, None], *arguments[1:], 0.7).informativeness for column in features.T]
+    monkeypatch.setattr(pairs, "MAX_EXACT_CLASSES", n_classes)
+    torch.testing.assert_close(torch.cat(sampled), measure(*arguments, 0.7).informativeness, atol=0.003, rtol=0)
