@@ -48,10 +48,9 @@ class View:
 
     def difference(self, line: Line, base: Line, column: Column | None = None) -> Difference | None:
         """In one column, or else in the average of them all."""
-        if column:
-            return difference([self.cell(line, column)], [self.cell(base, column)])
-        found = difference(self.cells(line), self.cells(base))
-        return found._replace(incomplete=True) if found and self.sheet.absent_targets else found
+        columns = [column] if column else self.sheet.columns
+        found = difference(*([self.cell(own, column) for column in columns] for own in (line, base)))
+        return found._replace(incomplete=True) if found and len(columns) > 1 and self.sheet.absent_targets else found
 
     def against_baseline(self, line: Line, column: Column | None = None) -> Difference | None:
         if self.baseline is None or line == Line(self.baseline):

@@ -167,6 +167,9 @@ def test_dsi_s_row_pairs_marks_gains_and_intervals(tmp_path):
     gains = rows(detail(tmp_path, "DSI's gains"))
     assert gains["IRM*"][1:3] == ["+2.0", f"{interval.low:+.1f} to {interval.high:+.1f}"]
     half_width = 196 * np.std([1] * 10 + [-1] * 20 + [0] * 70) / 10
+    methods = rows(Report(tmp_path, ["validation"]).tables()[1])
+    assert methods["IRM*"][:2] == ["+2.0", f"[{interval.low:+.1f}, {interval.high:+.1f}]"]
+    assert [own[-1] for own in methods.values()] == ["helps", "no clear gain", "hurts"]
     assert gains["SD*"][3:6] == [f"{-10 - half_width:+.1f} to {-10 + half_width:+.1f}", "60.0", "20.0"]
 
 
