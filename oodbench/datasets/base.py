@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -133,6 +134,8 @@ class Dataset:
     test_domains: Sequence[str] = ()
     """Likewise, where one model is tested on several."""
     validation_domain: str | None = None
+    stated_parts: Mapping[str, set[int]] = MappingProxyType({})
+    """Which of TRAIN, VALIDATION and TEST the user's file gives each domain. A sweep's defaults follow them."""
     expected_sizes: Sequence[int] = ()
     """Images in each domain, where that is known without touching the data. For the dry run's estimates."""
 

@@ -72,6 +72,7 @@ class Lists(Dataset):
             raise UserError(f"{ref.name} should hold lists of two or more domains, such as art.txt and photo_train.txt")
         self._entries = {name: _joined(lists[name]) for name in self.domain_names}
         self.expected_sizes = [len(entries) for entries in self._entries.values()]
+        self.stated_parts = {name: {e.part or TRAIN for e in own.values()} for name, own in self._entries.items()}
 
     def load(self, trial_seed: int) -> Contents:
         finder = FileFinder()
@@ -84,7 +85,7 @@ class Lists(Dataset):
             if entry_of.setdefault(path, entry) is not entry:
                 raise UserError(f"{entry.where}: {written} is already in {entry_of[path].where}")
         domains, entries = [domain for domain, _, _ in rows], entry_of.values()
-        parts = [TRAIN if entry.part is None else entry.part for entry in entries]
+        parts = [entry.part or TRAIN for entry in entries]
         is_split = any(entry.part is not None for entry in entries)
         labels = _class_names(domains, entry_of)
         contents = index_rows(self, list(entry_of), domains, labels, parts if is_split else None)

@@ -32,7 +32,7 @@ _PLAIN_NAMES = {
     "subject": [name + ending for name in SUBJECT_NAMES for ending in ("id", "")],
     "group": ["group"],
 }
-_BLANKS = {"", "nan", "NaN", "NULL", "<NA>", "#N/A", "#REF!", "#VALUE!", "#NAME?"}
+_BLANKS = {"", "nan", "NaN", "NULL", "<NA>", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
 """What spreadsheets, databases and pandas write for a missing value."""
 _NOBODY = {"na", "n/a", "none", "null", "unknown", "-", "?"}
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -80,6 +80,10 @@ class Manifest(Dataset):
         refuse_twins("domains", self.domain_names)
         if len(self.domain_names) < 2:
             raise UserError(f"{ref.name} should list two or more domains")
+        if "split" in self._values:
+            self.stated_parts = {name: set() for name in self.domain_names}
+            for row, part in zip(self._rows, self._stated_split(self._rows), strict=True):
+                self.stated_parts[self._values["domain"][row]].add(part)
 
     def load(self, trial_seed: int) -> Contents:
         row_of = self._find_files()
@@ -138,9 +142,10 @@ class Manifest(Dataset):
         if role == "subject":
             spelling = {value: _subject_key(value) for value in values}
         else:
-            # R writes NA for a missing number. Among names it may be North America.
-            if "NA" in values and all(whole_number(value) is not None for value in values - {"NA"}):
-                values.remove("NA")
+            # Among numbers, NA is a missing value. Among names it may be North America.
+            stated = {value for value in values if value.lower() not in ("na", "n/a")}
+            if all(whole_number(value) is not None for value in stated):
+                values = stated
             spelling = one_spelling(f"{role}s", values)
             if role == "group":
                 refuse_twins("groups", set(spelling.values()))

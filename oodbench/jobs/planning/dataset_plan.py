@@ -15,6 +15,7 @@ from oodbench.datasets.base import some_of
 from oodbench.datasets.cautions import cautions_of
 from oodbench.datasets.trial import TrialData
 from oodbench.jobs.planning.holdouts import Holdout, holdouts_of, indices
+from oodbench.jobs.planning.stated_roles import overruled, with_stated_roles
 from oodbench.jobs.sweep_file import Sweep
 from oodbench.networks import check_backbone
 from oodbench.networks.weights import initial_weights
@@ -29,7 +30,7 @@ class DatasetPlan:
     """Without `read_data` no image or weight is touched, and the ids are placeholders."""
 
     def __init__(self, sweep: Sweep, name: str, read_data: bool) -> None:
-        self.sweep, self.read_data = sweep, read_data
+        self.read_data = read_data
         self.dataset = open_dataset(
             DatasetRef(
                 name=name,
@@ -39,6 +40,7 @@ class DatasetPlan:
                 options={key: value for key, value in sweep.dataset_options.items() if key != "corruption"},
             )
         )
+        self.sweep = with_stated_roles(sweep, self.dataset)
         if sweep.precision == "bf16" and self.dataset.image_size < MIN_BF16_IMAGE_SIZE:
             raise UserError(f"bf16 gradients are unreliable on images under {MIN_BF16_IMAGE_SIZE} pixels; use auto")
         self.names = list(self.dataset.domain_names)
@@ -71,12 +73,15 @@ class DatasetPlan:
             log.info("  note: %s", remark)
         # Always the first trial's split, so that all runs word a caution alike.
         data = TrialData(self.dataset, contents, 0, self.sweep.holdout_fraction)
-        validating = indices(
-            self.dataset, [own] if (own := self.dataset.validation_domain) else self.sweep.validation_envs
-        )
+        own = self.dataset.validation_domain
+        validating = indices(self.dataset, [own] if own else self.sweep.validation_envs)
         self._refuse_empty_splits(data, validating)
         roles = [(holdout.train_envs, holdout.test_envs) for holdout in self.holdouts if not holdout.auxiliary]
-        cautions = [*contents.cautions, *cautions_of(data, roles, validating)]
+        cautions = [
+            *contents.cautions,
+            *overruled(self.sweep, self.dataset, self.holdouts),
+            *cautions_of(data, roles, validating),
+        ]
         for caution in cautions:
             log.info("  caution: %s", caution.text)
         return replace(contents, cautions=cautions)
@@ -88,7 +93,9 @@ class DatasetPlan:
         splits = [data.split(env) for env in range(len(self.names))]
         for holdout in self.holdouts:
             if empty := [self.names[env] for env in holdout.train_envs if not len(splits[env].inside)]:
-                raise UserError(f"{some_of(empty)} cannot be trained on: every image is also held out elsewhere")
+                raise UserError(
+                    f"{some_of(empty)} cannot be trained on: every image has a copy that is marked val or test"
+                )
             if needs_held_out and not any(len(splits[env].outside) for env in holdout.train_envs):
                 domains = [data.contents.domains[env] for env in holdout.train_envs]
                 sizes = some_of([f"{domain.name} has {counted(len(domain), 'image')}" for domain in domains])
@@ -98,11 +105,8 @@ class DatasetPlan:
                 if any(domain.stated_split is not None for domain in domains):
                     cause += ", and none is marked val"
                 raise UserError(f"{self.describe(holdout)} has nothing to validate on: {sizes}, {cause}")
-            if (
-                "test_out" in reads
-                and not holdout.auxiliary
-                and not any(len(data.test_split(env).outside) for env in holdout.test_envs)
-            ):
+            has_oracle_images = any(len(data.test_split(env).outside) for env in holdout.test_envs)
+            if "test_out" in reads and not holdout.auxiliary and not has_oracle_images:
                 raise UserError(
                     f"the oracle has nothing to read in {some_of([self.names[env] for env in holdout.test_envs])}: "
                     "every image is scored, being marked test or one of too few to split"
@@ -160,6 +164,7 @@ class DatasetPlan:
                 task=sweep.task,
                 uda_holdout_fraction=sweep.uda_holdout_fraction,
                 stated_split=any(domain.stated_split is not None for domain in contents.domains),
+                bit_depth=contents.bit_depth,
                 cautions=list(contents.cautions),
             )
         return self._protocols[key]

@@ -83,6 +83,7 @@ def test_numbers_written_two_ways_are_one(load):
     [
         ({"label": ["1", "01", "2"] * 4}, "'1' and '01' are one number"),
         ({"label": ["1", "2", "NA"] * 4}, "lines 4, 7, 10, 13: the label is empty"),
+        ({"label": ["1", "2", "3", "4"] * 2 + ["n/a", "#DIV/0!", "1", "2"]}, "lines 10, 11: the label is empty"),
         ({"domain": ["a", "#N/A", "b"] * 4}, "lines 3, 6, 9, 12: the domain is empty"),
         ({"split": ["train", ""] * 6}, "lines 3, 5, 7, 9, 11 and 1 more: the split is empty"),
         ({"split": ["train"] * 11 + ["2"]}, "line 13: the split '2' is not train, val or test"),
