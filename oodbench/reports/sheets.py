@@ -25,7 +25,7 @@ class Sheet:
     def __init__(self, groups: Sequence[Group], posthoc_rows: Mapping[str, PosthocRow]) -> None:
         self.groups, self.posthoc_rows = groups, posthoc_rows
         self.protocol: Protocol = groups[0].protocol
-        self.corruption = getattr(self.protocol, "corruption", None)
+        self.corruption = self.protocol.corruption
         """Where there is one, the runs' own test figures are of clean images, and must not be shown."""
         self.title = self.protocol.dataset + f" with {self.corruption}" * bool(self.corruption)
         self._groups = {(g.label, Column(g.place.train_envs, g.target), g.place.trial_seed): g for g in groups}

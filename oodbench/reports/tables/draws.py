@@ -36,7 +36,7 @@ def ranked_draws(group: Group, rule: str, metric: str) -> list[Draw]:
     sign, draws = METRICS[group.rule_settings.metric].sign, []
     for pick in best_of_each_run(group.candidates(rule)):
         test = math.nan
-        if not getattr(group.protocol, "corruption", None):  # A run scores clean images only.
+        if not group.protocol.corruption:  # A run scores clean images only.
             with suppress(Unavailable):
                 test = pick.test_value(metric, group.target)
         draws.append(Draw(pick, sign * pick.score, None if math.isnan(test) else test))

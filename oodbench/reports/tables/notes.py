@@ -24,7 +24,7 @@ _MAX_SETTINGS = 3
 _TUNING_DATA = {
     "validation": "the training domains' held-out splits",
     "validation_domain": "the labelled validation domain",
-    "leave_one_out": "each training domain in turn, treated as unseen",
+    "leave_one_out": "each training domain in turn, by the runs that did without it",
     "test_out": "the test domain's labelled held-out split",
 }
 _STREAMED = "adapted to unlabelled test images"

@@ -13,6 +13,7 @@ from oodbench.results.scores import run_value
 @rule(
     "leave-one-domain-out cross-validation",
     no_candidate="the runs that hold out a second domain are missing",
+    tunes_on="leave_one_out",
     reads_auxiliary_runs=True,
     min_domains=2,
     needs_target=True,
