@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -97,7 +97,7 @@ class Predictions:
         """[images, classes]."""
         if self.n_classes > MAX_FULL_CLASSES:
             raise Unavailable(f"every class's probability is stored only for up to {MAX_FULL_CLASSES} classes")
-        odds = np.exp(self.scores.astype(np.float64))
+        odds = _exp(self.scores)
         return odds / (odds @ np.ones(self.n_classes))[:, None]
 
     @property
@@ -111,8 +111,20 @@ class Predictions:
 
     def _probability(self, classes: np.ndarray, stored_column: int) -> np.ndarray:
         if self.n_classes > MAX_FULL_CLASSES:
-            return np.exp(self.scores[:, stored_column].astype(np.float64))
-        return self.probabilities[np.arange(len(self)), classes]
+            return _exp(self.scores[:, stored_column])
+        odds = _exp(self.scores)
+        return odds[np.arange(len(self)), classes] / (odds @ np.ones(self.n_classes))
+
+
+def _exp(halves: np.ndarray) -> np.ndarray:
+    """Float16 has so few values that looking them up is several times faster than converting them."""
+    return _exp_table().take(halves.view(np.uint16))
+
+
+@cache
+def _exp_table() -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.exp(np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float64))
 
 
 def _narrowed(numbers: np.ndarray) -> np.ndarray:
@@ -163,7 +175,7 @@ class PredictionSet:
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "PredictionSet":
         found = cls()
         for split in (key.removesuffix(".versions") for key in arrays if key.endswith(".versions")):
-            found._splits[split] = _versions(split, arrays.__getitem__, lambda key, row: arrays[key][row])
+            found._splits[split] = _versions(split, arrays.__getitem__)
         return found
 
     def write(self, folder: Path) -> None:
@@ -181,21 +193,21 @@ class _Stored(PredictionSet):
 
     def get(self, split: str, version: int) -> Predictions:
         if split not in self._splits and f"{split}.versions" in self._keys:
-            file = self._file
-            self._splits[split] = _versions(split, file.get_tensor, lambda key, row: file.get_slice(key)[row])
+            read = cache(self._file.get_tensor)
+            self._splits[split] = _versions(split, read)
         return super().get(split, version)
 
 
-def _versions(
-    split: str, read: Callable[[str], np.ndarray], read_row: Callable[[str, int], np.ndarray]
-) -> dict[int, Predictions]:
+def _versions(split: str, read: Callable[[str], np.ndarray]) -> dict[int, Predictions]:
     names = ("classes", "versions", "indices", "labels", "groups", "predicted")
     classes, versions, indices, labels, groups, predicted = (read(f"{split}.{name}") for name in names)
-    weights, key = np.ones(len(labels)), f"{split}.scores"
+    weights = np.ones(len(labels))
+
+    def read_row(row: int) -> np.ndarray:
+        return read(f"{split}.scores")[row]
+
     return {
-        version: Predictions(
-            int(classes[0]), indices, labels, groups, predicted[row], weights, partial(read_row, key, row)
-        )
+        version: Predictions(int(classes[0]), indices, labels, groups, predicted[row], weights, partial(read_row, row))
         for row, version in enumerate(versions.tolist())
     }
 

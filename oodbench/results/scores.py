@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from oodbench.results.metrics import METRICS
 from oodbench.results.predictions import Predictions, PredictionSet, read_predictions, split_name
 from oodbench.results.records import Checkpoint, Part, Run
 from oodbench.results.variations import least_varied_steps
+
+_measured: WeakKeyDictionary[Run, dict[tuple[str | int, ...], float]] = WeakKeyDictionary()
+"""Several rules, and every post-hoc line, ask for the same figures."""
 
 
 def value_of(
@@ -28,16 +32,12 @@ def value_of(
 
 def run_value(metric: str, run: Run, checkpoint: Checkpoint, envs: Sequence[int], part: Part) -> float:
     """`value_of`, for a finished run. Raises `Unavailable` if the metric needs predictions that it lacks."""
-    return value_of(metric, checkpoint, envs, part, None if metric == "accuracy" else read_predictions(run.folder))
-
-
-def held_out_scores(
-    metric: str, checkpoints: Sequence[Checkpoint], envs: Sequence[int], predictions: PredictionSet | None
-) -> list[tuple[Checkpoint, float]]:
-    """Each checkpoint's score on the domains' held-out splits, where it has one. More is better."""
-    sign = METRICS[metric].sign
-    scored = ((own, sign * value_of(metric, own, envs, "out", predictions)) for own in checkpoints)
-    return [(checkpoint, score) for checkpoint, score in scored if not math.isnan(score)]
+    if metric == "accuracy":
+        return value_of(metric, checkpoint, envs, part, None)
+    known, key = _measured.setdefault(run, {}), (metric, checkpoint.step, part, *envs)
+    if key not in known:
+        known[key] = value_of(metric, checkpoint, envs, part, read_predictions(run.folder))
+    return known[key]
 
 
 def validation_accuracy(checkpoint: Checkpoint, train_envs: Sequence[int]) -> float:
@@ -54,8 +54,11 @@ def selectable_steps(
     """The last step, the best by each kind of validation, and those that some r0 would make the variation rule pick."""
 
     def ranked(envs: Sequence[int]) -> list[Checkpoint]:
-        scored = held_out_scores(metric, checkpoints, envs, predictions)
-        return [checkpoint for checkpoint, _ in sorted(scored, key=lambda pair: (-pair[1], pair[0].step))]
+        scores = {
+            own.step: METRICS[metric].sign * value_of(metric, own, envs, "out", predictions) for own in checkpoints
+        }
+        scored = (checkpoint for checkpoint in checkpoints if not math.isnan(scores[checkpoint.step]))
+        return sorted(scored, key=lambda checkpoint: (-scores[checkpoint.step], checkpoint.step))
 
     by_validation = ranked(train_envs)
     steps = {checkpoint.step for checkpoint in [*checkpoints[-1:], *by_validation[:1], *ranked(validating_envs)[:1]]}

@@ -94,7 +94,7 @@ def _add_differences(table: Table, view: View) -> None:
     table.header.append(f"{'Avg ' * (len(view.sheet.columns) > 1)}vs {view.baseline}")
     for entries, line, difference in zip(table.rows, view.lines, differences, strict=True):
         entries.append(Entry("" if line == (view.baseline, None) else written_difference(difference, view.metric)))
-    legend = f"The last column is each line less {view.baseline}."
+    legend = f"The last column is the difference from the baseline, {view.baseline}."
     table.caption = " ".join([table.caption, legend, *captions.describe_intervals(differences)])
 
 

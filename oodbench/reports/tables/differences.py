@@ -20,7 +20,7 @@ def baseline_table(view: View) -> Table | None:
     columns: list[Column | None] = [*sheet.columns, None]
     differences = {line: [view.against_baseline(line, column) for column in columns] for line in lines}
     intervals = captions.describe_intervals(one for own in differences.values() for one in own)
-    caption = _caption(view, f"Each line less {view.baseline}", intervals)
+    caption = _caption(view, f"Each line's difference from the baseline, {view.baseline}", intervals)
     table = Table(
         f"{title(view)}, against {view.baseline}", caption, ["Algorithm", *map(sheet.label, sheet.columns), "Avg"]
     )

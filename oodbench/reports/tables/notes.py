@@ -98,14 +98,15 @@ def _on(sheet: Sheet, columns: Sequence[Column]) -> str:
 
 
 def _by_line(view: View, find: Callable[[View, Line, Column], list[str]]) -> list[str]:
-    """Each text once, after the lines and columns that it is true of."""
+    """Each text once, with the lines and columns that it is true of."""
     found: dict[str, dict[Line, list[Column]]] = defaultdict(lambda: defaultdict(list))
     for line in view.lines:
         for column in view.sheet.columns:
             for text in find(view, line, column):
                 found[text][line].append(column)
     return [
-        f"{'; '.join(line_label(view, line) + _on(view.sheet, columns) for line, columns in lines.items())}: {text}."
+        f"{sentence_case(text)}: "
+        f"{'; '.join(line_label(view, line) + _on(view.sheet, own) for line, own in lines.items())}."
         for text, lines in found.items()
     ]
 

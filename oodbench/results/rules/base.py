@@ -1,14 +1,15 @@
 """What a rule is: it scores the checkpoints of one cell and trial, and the best score wins."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from oodbench.core.registry import Names
-from oodbench.results.predictions import read_predictions
+from oodbench.results.metrics import METRICS
 from oodbench.results.recipes import RuleSettings
 from oodbench.results.records import Checkpoint, Run
-from oodbench.results.scores import held_out_scores, run_value
+from oodbench.results.scores import run_value
 
 TuningPart = Literal["validation", "validation_domain", "leave_one_out", "test_out"]
 
@@ -69,9 +70,10 @@ def rule(description: str, **traits: Any) -> Callable[[Score], Score]:
 
 
 def held_out(run: Run, checkpoints: Sequence[Checkpoint], envs: Sequence[int], metric: str) -> list[Candidate]:
-    """A run's checkpoints, scored on the held-out splits of some domains."""
-    predictions = None if metric == "accuracy" else read_predictions(run.folder)
-    return [Candidate(run, *scored) for scored in held_out_scores(metric, checkpoints, envs, predictions)]
+    """A run's checkpoints, scored on the held-out splits of some domains. One whose metric is undefined is left out."""
+    sign = METRICS[metric].sign
+    scored = (Candidate(run, own, sign * run_value(metric, run, own, envs, "out")) for own in checkpoints)
+    return [candidate for candidate in scored if not math.isnan(candidate.score)]
 
 
 def candidates(name: str, runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:

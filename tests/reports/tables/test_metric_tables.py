@@ -48,7 +48,7 @@ def test_imbalance_brings_balanced_accuracy_and_a_word_on_the_majority_class(tmp
     write_predicted_run(tmp_path, [FAIR], [answers((9, 8), (10, 10))], dataset="even")
     plain, balanced = (t for t in report(tmp_path).tables() if t.title.startswith("toy (steps 2)"))
     assert (rows(plain), rows(balanced)) == ({"ERM": ["90.9"]}, {"ERM": ["50.0"]})
-    assert "ERM: no better in accuracy than always predicting the majority class." in plain.notes
+    assert "No better in accuracy than always predicting the majority class: ERM." in plain.notes
     even, better, majority = (
         cell["notes"] for cell in sorted(report(tmp_path).cells(), key=lambda c: (c["dataset"], c["steps"]))
     )
