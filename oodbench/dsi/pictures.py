@@ -17,6 +17,7 @@ from oodbench.core.errors import UserError
 from oodbench.core.files import safe_name, whole
 from oodbench.core.wording import counted
 from oodbench.datasets.reading.decoding import decode, resize
+from oodbench.datasets.reading.depth import FULL_DEPTH
 from oodbench.datasets.reading.layouts import is_image, walk_files
 from oodbench.diffusion.sampling import as_pixels
 from oodbench.dsi.cascade import Prediction
@@ -33,16 +34,17 @@ def predict_pictures(
     images: Path,
     transfers_dir: Path | None,
     batch_size: int = EVALUATION_BATCH,
+    bit_depth: int = FULL_DEPTH,
 ) -> pd.DataFrame:
     """A row for each picture that can be read. `predict` gets [n, 3, side, side] in [0, 1]."""
     if transfers_dir and images.is_dir() and transfers_dir.resolve().is_relative_to(images.resolve()):
         raise UserError(f"the output should not be inside {images}, where it would pass for input next time")
     paths, folder = _pictures_in(images), images if images.is_dir() else images.parent
-    frames = []
+    read, frames = partial(_read, image_size=image_size, bit_depth=bit_depth), []
     with ThreadPoolExecutor(available_cores()) as pool:
         for start in tqdm(range(0, len(paths), batch_size), "Predicting", disable=None):
             batch = paths[start : start + batch_size]
-            pictures = zip(batch, pool.map(partial(_read, image_size=image_size), batch), strict=True)
+            pictures = zip(batch, pool.map(read, batch), strict=True)
             readable = {path.relative_to(folder).as_posix(): own for path, own in pictures if own is not None}
             if not readable:
                 continue
@@ -61,9 +63,9 @@ def predict_pictures(
     return pd.concat(frames, ignore_index=True)
 
 
-def _read(path: Path, image_size: int) -> np.ndarray | None:
+def _read(path: Path, image_size: int, bit_depth: int) -> np.ndarray | None:
     try:
-        return resize(decode(path.read_bytes(), str(path), image_size), image_size)
+        return resize(decode(path.read_bytes(), str(path), image_size, bit_depth), image_size)
     except (UserError, OSError) as error:
         log.warning("No prediction: %s", error)
         return None

@@ -38,6 +38,7 @@ def load_selected(choice: Choice) -> dict[str, Any]:
     if blueprint.channels != 3:
         raise UserError(f"this model takes {blueprint.channels} channels, and pictures have 3")
     arguments = {"classifier": classifier, "classes": blueprint.classes, "image_size": blueprint.image_size}
+    arguments["bit_depth"] = pick.run.protocol.bit_depth
     if applied is None or tried is None:
         return arguments | {"threshold": 0.0}
     if applied.method != "dsi":

@@ -143,7 +143,7 @@ class Variant(Cascade):
             for gate in choose.gate or [self.gate]
             for quantile in ([_GATE_QUANTILE] if gate == "confidence" else choose.gate_quantile or [self.gate_quantile])
         ]
-        axes = (
+        axes: tuple[Sequence[Any], ...] = (
             choose.start_times or [self.start_times],
             choose.threshold or [self.threshold],
             choose.confidence or [self.confidence],
@@ -152,7 +152,7 @@ class Variant(Cascade):
         )
         if not axes[3]:
             raise UserError(f"none of DSI's members is among the sources {', '.join(sources)}")
-        if math.prod(map(len, axes)) > MAX_SETTINGS:
+        if math.prod(len(axis) for axis in axes) > MAX_SETTINGS:
             raise UserError(f"a DSI variant may choose among at most {MAX_SETTINGS} settings")
         keys = ("start_times", "threshold", "confidence", "members")
         return [

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from oodbench.core.errors import UserError
 from oodbench.core.plugins import load_plugins
+from oodbench.datasets.reading.depth import FULL_DEPTH
 from oodbench.dsi.cascade import Prediction, cascade
 from oodbench.dsi.gate import Errors, Translate, is_atypical, reconstruction_errors
 from oodbench.dsi.settings import Cascade
@@ -29,7 +30,7 @@ class DSI:
     normalisation belongs inside the classifier. The other keywords are those of `Cascade`.
 
     `calibration` is what `calibrate` measures. `aligned` gives, by source name and start time, what
-    classifies those transfers in the classifier's place.
+    classifies those transfers in the classifier's place. `bit_depth` is what 16-bit files really hold.
     """
 
     def __init__(
@@ -39,12 +40,14 @@ class DSI:
         *,
         classes: Sequence[str] | None = None,
         image_size: int = 224,
+        bit_depth: int = FULL_DEPTH,
         calibration: Errors | None = None,
         aligned: Mapping[tuple[str, float], Callable[[Tensor], Tensor]] | None = None,
         **setting: Any,
     ) -> None:
         self.calibration, self.aligned = dict(calibration or {}), dict(aligned or {})
         self.classifier, self.classes, self.image_size = classifier, classes, image_size
+        self.bit_depth = bit_depth
         if not isinstance(translators, Mapping):
             translators = {f"source{number}": translator for number, translator in enumerate(translators)}
         self.translators = dict(translators)
@@ -57,7 +60,7 @@ class DSI:
         input_dir: str | Path,
         *,
         dsi: str | None = None,
-        selection: str = "validation",
+        selection: str | None = None,
         dataset: str | None = None,
         algorithm: str | None = None,
         row: str | None = None,
@@ -107,7 +110,9 @@ class DSI:
         from oodbench.dsi.pictures import predict_pictures
 
         destination = Path(transfers_dir) if transfers_dir else None
-        frame = predict_pictures(self, self.classes, self.image_size, Path(images), destination)
+        frame = predict_pictures(
+            self, self.classes, self.image_size, Path(images), destination, bit_depth=self.bit_depth
+        )
         if self.translators and not frame["level"].any():
             log.warning("DSI transferred nothing, so these are the classifier's own predictions: %s", self._why_idle())
         return frame

@@ -50,5 +50,5 @@ class DSI(Method):
         options, folder = self._stored.options, self._stored.folders[0].relative_to(self.root)
         variant = options.variant
         record = {"denoiser": variant.denoiser.kind, "sampler": variant.sampler.model_dump(), "sources": options.names}
-        record |= {"align": variant.align_images} if variant.align else {}
-        return record, {"logits": folder.as_posix(), "samples": (folder / samples_file(self._pictured)).as_posix()}
+        paths = {"logits": folder.as_posix(), "samples": (folder / samples_file(self._pictured)).as_posix()}
+        return {**record, "align": variant.align_images} if variant.align else record, paths

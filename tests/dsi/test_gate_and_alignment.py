@@ -152,6 +152,13 @@ def test_a_folder_s_faults_and_an_idle_dsi_are_named(shifted, tmp_path, caplog):
         dsi.predict_folder(folder / "000-faulty.jpg")
 
 
+def test_pictures_are_read_at_the_stated_bit_depth(tmp_path):
+    Image.fromarray(np.full((16, 16), 4095, np.uint16)).save(tmp_path / "white.png")
+    seen = []
+    DSI(lambda images: seen.append(images) or colours(images), image_size=16, bit_depth=12).predict_folder(tmp_path)
+    assert seen[0].min() == 1
+
+
 def test_the_transfer_batch_size_is_in_no_id(shifted, tmp_path):
     def ids(**more):
         return [job.id for job in plan_sweep(tiny_sweep(shifted, tmp_path, dsi={"own": GATED | more})).jobs]

@@ -58,7 +58,7 @@ def _with_sources(
     }
     sources = [[source, fits[source].id if source in fits else models.given[source]] for source in groups]
     options = {"variant": models.variant.model_dump(exclude_unset=True), "sources": sources}
-    corruption = getattr(cell.row.recipe.protocol, "corruption", None)
+    corruption = cell.row.recipe.protocol.corruption
     return options | ({"corruption": str(corruption)} if corruption else {}), list(fits.values())
 
 

@@ -89,7 +89,7 @@ def _in_columns(sheet: Sheet, figures: list[str]) -> list[str] | None:
         splits = [(tuple(env for env in envs if env != target), target) for target in envs]
     else:
         splits = [((source,), target) for source, target in permutations(envs, 2)]
-    by_split = dict(zip(splits, figures, strict=False))
+    by_split: dict[tuple[tuple[int, ...], int | None], str] = dict(zip(splits, figures, strict=False))
     found = [by_split.get((tuple(column.train_envs), column.target), "") for column in sheet.columns]
     return found if all(found) else None
 
