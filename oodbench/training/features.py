@@ -7,6 +7,7 @@ any process may fill in any order. The first reader joins them into one file.
 import logging
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,7 +42,9 @@ class FeatureCache:
         self._data, self._hparams, self._hardware = data, hparams, hardware
         dataset, cache_dir = data.dataset, Path(data.dataset.ref.cache_dir)
         weights = initial_weights(hparams["backbone"], hparams["pretrained"], cache_dir)
-        network = (FEATURES_REVISION, hparams["backbone"], weights, hardware.precision)
+        # Random weights follow from a fixed seed and the libraries that draw them.
+        origin = None if hparams["pretrained"] else [version("torch"), version("timm")]
+        network = (FEATURES_REVISION, hparams["backbone"], weights, origin, hardware.precision)
         self.key = digest(*network, dataset.image_size, dataset.channels)
         """Equal where an image's embedding is."""
         self._folder = cache_dir / "features" / self.key

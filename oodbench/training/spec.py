@@ -69,8 +69,8 @@ def algorithm_class(name: str) -> type[Algorithm]:
 
 
 def reads_features(hparams: Hparams) -> bool:
-    """Whether a run takes cached embeddings in place of images. A random backbone is each run's own, so it cannot."""
-    return has_frozen_backbone(hparams) and hparams["pretrained"] and os.environ.get("OODBENCH_FEATURE_CACHE") != "0"
+    """Whether a run takes cached embeddings in place of images."""
+    return has_frozen_backbone(hparams) and os.environ.get("OODBENCH_FEATURE_CACHE") != "0"
 
 
 def needed_views(hparams: Hparams, n_domains: int, train_envs: Sequence[int]) -> dict[int, range]:

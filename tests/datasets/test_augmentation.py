@@ -62,3 +62,17 @@ def test_whole_outputs_have_torchvision_s_distribution():
         return torch.cat([batch.mean(dim=(2, 3)), batch.std(dim=(2, 3)), batch[:, :, 5, 3], colourfulness], dim=1)
 
     assert ks_2samp(statistics(ours), statistics(theirs)).pvalue.min() > 0.001
+
+
+@pytest.mark.parametrize("policy", augmentation.POLICIES)
+@pytest.mark.parametrize("channels", [2, 3])
+def test_a_policy_depends_on_each_image_s_settings_alone(policy, channels):
+    images = smooth_images(1, 20)[:, :channels].permute(0, 2, 3, 1).repeat(8, 1, 1, 1)
+    settings = augmentation.draw(np.full((8, 2), 20), np.random.default_rng(0))
+    settings = settings._replace(box=np.tile([0.0, 0, 1, 1], (8, 1)), flip=np.zeros(8, bool))
+    state = torch.get_rng_state()
+    results = augmentation.apply(images, settings, 20, policy)
+    assert torch.equal(state, torch.get_rng_state())
+    assert len(results.unique(dim=0)) > 4
+    later = augmentation.Augmentation(*(field[5:] for field in settings))
+    assert torch.equal(augmentation.apply(images[5:], later, 20, policy), results[5:])

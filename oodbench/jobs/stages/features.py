@@ -40,7 +40,13 @@ class Features(Stage[FeaturesSpec]):
         trained_on = sorted({env for holdout in plan.holdouts for env in holdout.train_envs})
         spec = FeaturesSpec(algorithm=algorithm, hparams=hparams, precision=plan.sweep.precision, trained_on=trained_on)
         backbone = hparams["backbone"]
-        network = (backbone, plan.weights(backbone, True), spec.precision, algorithm_class(algorithm).tolerates_bf16)
+        network = (
+            backbone,
+            hparams["pretrained"],
+            plan.weights(backbone, hparams["pretrained"]),
+            spec.precision,
+            algorithm_class(algorithm).tolerates_bf16,
+        )
         views = [hparams["augmentation"], hparams["feature_views"], trained_on] if hparams["data_augmentation"] else []
         pixels = (dataset.name, data["fingerprint"], trial_seed, dataset.image_size)
         return [
