@@ -40,7 +40,9 @@ def test_predictions_are_the_saved_models_and_the_metric_keeps_its_picks(images,
     for step, values in read_run(some).checkpoints:
         model = Classifier(layout.checkpoint(every, step))
         for env, (split, indices) in enumerate(splits.items()):
-            expected = model(as_floats(torch.from_numpy(data.images(env)[indices]), model.device)).softmax(1).cpu()
+            expected = (
+                model(as_floats(torch.from_numpy(data.images(env)[indices]), model.device)).cpu().double().softmax(1)
+            )
             stored = read_predictions(some).get(split, step)
             assert stored.indices.tolist() == indices.tolist()
             assert stored.hits.mean() == values[f"{split}_acc"]
@@ -75,10 +77,10 @@ def test_a_paused_run_ends_as_an_undisturbed_one_whatever_it_had_kept(keep, imag
 @pytest.mark.parametrize("algorithm", ["ERM", "ERM+SWAD"])
 def test_a_domain_with_nothing_held_out_has_no_figure(algorithm, tmp_path):
     images = write_images(tmp_path / "toy", count=5)
-    lines = [
-        f"{path},{path.parent.name},{path.parts[-3]},{'val' if path.stem < '002' and path.parts[-3] != 'b' else 'train'}"
-        for path in sorted(images.rglob("*.png"))
-    ]
+    lines = []
+    for path in sorted(images.rglob("*.png")):
+        domain, label = path.parts[-3:-1]
+        lines.append(f"{path},{label},{domain},{'val' if path.stem < '002' and domain != 'b' else 'train'}")
     (tmp_path / "toy.csv").write_text("\n".join(["path,label,domain,split", *lines]))
     sweep = tiny_sweep(tmp_path / "toy.csv", tmp_path / "out", split="all", algorithms=[algorithm], steps=2)
     values = read_run(sweep.folder / run_here(sweep).jobs[-1].key).checkpoints[-1].values

@@ -1,13 +1,16 @@
 """Embedding a dataset with a frozen backbone, into the feature cache."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from oodbench.core.settings import Settings
+from oodbench.datasets import Dataset
 from oodbench.hparams import Hparams
 from oodbench.jobs.graph import Job
 from oodbench.jobs.planning.trial_plan import TrialPlan
 from oodbench.jobs.stages.base import Stage, Work
+from oodbench.training.disk import feature_width
 from oodbench.training.spec import FEATURES_REVISION, algorithm_class, needed_views
 
 _IMAGES_PER_SHARD = 1300
@@ -68,6 +71,17 @@ class Features(Stage[FeaturesSpec]):
         blueprint = Blueprint(spec.algorithm, spec.hparams, (), 0, dataset.channels, dataset.image_size, spec.precision)
         cache = FeatureCache(data, spec.hparams, blueprint.hardware())
         cache.fill(needed_views(spec.hparams, len(data.contents.domains), spec.trained_on), spec.shard, spec.shards)
+
+    def disk_bytes(self, specs: Sequence[FeaturesSpec], dataset: Dataset) -> int:
+        sizes = dataset.expected_sizes
+        # Rows on one backbone share their views.
+        views = {
+            (spec.hparams["backbone"], view and spec.hparams["augmentation"], view, env)
+            for spec in specs
+            for env, own in needed_views(spec.hparams, len(sizes), spec.trained_on).items()
+            for view in own
+        }
+        return sum(4 * feature_width(backbone, dataset) * sizes[env] for backbone, *_, env in views)
 
 
 FEATURES = Features()

@@ -42,7 +42,7 @@ class Prepare(Stage[PrepareSpec]):
 
     def disk_bytes(self, specs: Sequence[PrepareSpec], dataset: Dataset) -> int:
         view = pixel_bytes(dataset, range(len(dataset.domain_names)))
-        copies = sum(_WITH_AUGMENTED_COPY if spec.augmented else 1 for spec in specs)
+        copies = sum(_WITH_AUGMENTED_COPY if spec.augmented and not dataset.small_images else 1 for spec in specs)
         return round(view * copies) if fits(view, math.inf) else 0
 
 

@@ -15,13 +15,13 @@ from oodbench.jobs.planning.trial_plan import PlannedRun, TrialPlan
 from oodbench.jobs.stages.base import Stage, Work, refuse_changed
 from oodbench.jobs.stages.features import FEATURES
 from oodbench.jobs.stages.prepare import PREPARE
-from oodbench.networks import PARAMETER_COUNTS
 from oodbench.networks.weights import initial_weights
 from oodbench.results import predictions
 from oodbench.results.catalogue import write_catalogue
 from oodbench.results.imported import job_spec
 from oodbench.results.records import read_run
 from oodbench.results.rules import RULES
+from oodbench.training.disk import run_bytes
 from oodbench.training.spec import (
     KEEP_LEVELS,
     SWAD_SUFFIX,
@@ -32,8 +32,6 @@ from oodbench.training.spec import (
 )
 from oodbench.training.tracking import TrackedRun, check_installed
 
-_SELECTABLE_CHECKPOINTS = 4
-"""Typical: the last one, and three on the Pareto front."""
 _NOT_IN_THE_ID = {"protocol", "hparams", "keep", "keeps_picks", "delta", "metric"}
 """The first two enter it in a shorter form. The others decide what is kept and shown, not what is trained."""
 _TRACKED = {"algorithm", "hparams", "hparams_seed", "trial_seed", "seed", "train_envs", "test_envs", "auxiliary"}
@@ -141,13 +139,7 @@ class Train(Stage[TrainSpec]):
         return all(layout.checkpoint(folder, step).exists() for step in steps)
 
     def disk_bytes(self, specs: Sequence[TrainSpec], dataset: Dataset) -> int:
-        return sum(map(_checkpoint_bytes, specs))
-
-
-def _checkpoint_bytes(spec: TrainSpec) -> int:
-    recorded = 2 + (spec.protocol.steps or 0) // (spec.protocol.checkpoint_freq or 1)
-    kept = {"none": 0, "selectable": min(recorded, _SELECTABLE_CHECKPOINTS), "all": recorded}[spec.keep]
-    return 4 * kept * PARAMETER_COUNTS.get(spec.hparams["backbone"], PARAMETER_COUNTS["resnet50.tv_in1k"])
+        return sum(run_bytes(spec, dataset) for spec in specs)
 
 
 TRAIN = Train()
