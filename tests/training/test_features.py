@@ -83,13 +83,14 @@ def test_other_pixels_or_another_precision_are_embedded_anew(tmp_path, embedded)
 def test_stopping_and_losing_the_cache_change_nothing(images, tmp_path, monkeypatch, embedded):
     run_here(frozen_sweep(images, tmp_path / "calm", "out"))
     once, sweep, stops = sum(embedded), frozen_sweep(images, tmp_path / "stopped", "out"), 0
-    monkeypatch.setattr(progress, "listeners", [lambda _: interruption.request()])
-    while not list(sweep.folder.glob(f"*/{layout.SNAPSHOT}")):
+    # It stops after each new block, and then in the run.
+    monkeypatch.setattr(progress, "listeners", [lambda _: sum(embedded) > before and interruption.request()])
+    while not list(sweep.folder.glob(f"*/{layout.SNAPSHOT}")) and stops < 20:
+        before, stops = sum(embedded) % (2 * once), stops + 1
         interruption._requested.clear()
         with pytest.raises(interruption.Interrupted):
             run_here(sweep)
-        stops += 1
-    assert stops > 6 and sum(embedded) == 2 * once
+    assert 6 < stops < 20 and sum(embedded) == 2 * once
     shutil.rmtree(tmp_path / "stopped/cache/features")
     interruption._requested.clear()
     monkeypatch.setattr(progress, "listeners", [])

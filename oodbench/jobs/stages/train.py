@@ -10,11 +10,13 @@ from oodbench.datasets import Dataset
 from oodbench.hparams import Hparams
 from oodbench.jobs.graph import Job
 from oodbench.jobs.planning.holdouts import Holdout
+from oodbench.jobs.planning.networks import check_network
 from oodbench.jobs.planning.row_plan import RowPlan
 from oodbench.jobs.planning.trial_plan import PlannedRun, TrialPlan
 from oodbench.jobs.stages.base import Stage, Work, refuse_changed
 from oodbench.jobs.stages.features import FEATURES
 from oodbench.jobs.stages.prepare import PREPARE
+from oodbench.jobs.stages.select import keeps_stand_ins
 from oodbench.networks.weights import initial_weights
 from oodbench.results import predictions
 from oodbench.results.catalogue import write_catalogue
@@ -73,6 +75,7 @@ class Train(Stage[TrainSpec]):
             hparams = hparams | {"domains_per_step": sampled}  # An automatic choice, too, shows in the id.
         adapts = sweep.task == "domain_adaptation" and row_plan.kind.uses_unlabeled
         row_plan.kind.check(hparams, len(holdout.train_envs) + len(holdout.test_envs) * adapts)
+        check_network(row_plan, hparams, trial.trial_seed)
         check_installed(sweep.tracking)
         if seed is None:
             # An algorithm and its SWAD version share a seed, so that they are compared on the same batches.
@@ -80,6 +83,8 @@ class Train(Stage[TrainSpec]):
             seed = seed_hash(*key, sweep.seed) if sweep.seed else seed_hash(*key)
         keeps_picks = bool(sweep.variants) and not holdout.auxiliary
         keep = "all" if keeps_picks and any(RULES[r].picks_any_step for r in sweep.rules) else sweep.keep_checkpoints
+        if holdout.auxiliary:
+            keep = "all" if keeps_stand_ins(trial) else "none"
         spec = TrainSpec(
             protocol=row_plan.protocol(hparams),
             algorithm=algorithm,
@@ -92,7 +97,7 @@ class Train(Stage[TrainSpec]):
             seed=seed,
             **holdout._asdict(),
             score_training_splits=sweep.score_training_splits,
-            keep="none" if holdout.auxiliary else keep,
+            keep=keep,
             keeps_picks=keeps_picks,
             delta=sweep.variation.delta,
             metric=plan.rule_settings.metric,
