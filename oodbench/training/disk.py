@@ -54,8 +54,4 @@ def _model_bytes(spec: TrainSpec, dataset: Dataset, width: int, n_classes: int) 
     head = width**2 * 5 / 8 + width / 4 * n_classes if hparams["nonlinear_classifier"] else width * n_classes
     hidden = hparams.get("mlp_width", 0)
     discriminator = hidden * (width + hidden * (hparams.get("mlp_depth", 2) - 2))
-    return (
-        getattr(algorithm_class(spec.algorithm), "n_backbones", 1) * featurizer
-        + 4 * (head + discriminator)
-        + _OTHER_BYTES / 2
-    )
+    return algorithm_class(spec.algorithm).n_backbones * featurizer + 4 * (head + discriminator) + _OTHER_BYTES / 2
