@@ -79,7 +79,7 @@ def execute_logged(job: Job, root: Path, runtime: Runtime) -> str | None:
 def _free_memory(imported: bool) -> None:
     """Free a job's networks before this process takes another.
 
-    Searching the libraries' million objects would take longer than a small job, so they are set aside once imported.
+    Searching all of the libraries' objects would take longer than a small job, so they are set aside once imported.
     """
     if imported:
         gc.unfreeze()
