@@ -170,4 +170,6 @@ def _absent_classes(domains: Sequence[Domain], classes: Sequence[str]) -> list[s
     absent = {name: labels for name, labels in absent.items() if len(labels)}
     if len(absent) > _MAX_REMARKED_DOMAINS:
         return [f"{len(absent)} of the {len(domains)} domains lack some classes"]
-    return [f"{name} has no images of {some_of([classes[i] for i in labels])}" for name, labels in absent.items()]
+    return [
+        f"{name} has no images of {some_of([classes[i] for i in labels.tolist()])}" for name, labels in absent.items()
+    ]
