@@ -6,7 +6,6 @@ import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from timm.models._hub import save_for_hf
 
 from oodbench.algorithms import Batch
 from oodbench.core.errors import UserError
@@ -170,10 +169,9 @@ def test_an_outline_measures_a_backbone_or_refuses_its_size(clip, tmp_path):
     assert outline("test_vit", False, 3, 32, tmp_path)[:2] == (64, sum(p.numel() for p in network.parameters()))
     for name in ("cnn7", "mnist_cnn", "digits_cnn", "resnet18.tv_in1k", "efficientnet_b0.ra_in1k"):
         assert outline(name, False, 3, 32, None).width == blueprint(name, side=32).build().n_features
-    save_for_hf(timm.create_model("crossvit_tiny_240"), tmp_path / "crossvit", safe_serialization=True)
-    for name, side in [(f"local-dir:{tmp_path / 'crossvit'}", 224), (clip, 18)]:
+    for name, side in [("levit_128s", 100), (clip, 18)]:
         with pytest.raises(UserError, match="image_size"):
-            outline(name, True, 3, side, tmp_path)
+            outline(name, False, 3, side, tmp_path)
 
 
 @pytest.mark.parametrize(
