@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from oodbench.algorithms import penalties
+from oodbench.algorithms import optimisation, penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
 from oodbench.algorithms.dann import is_discriminator_step
 from oodbench.core.deferred import F, nn, torch
 from oodbench.datasets import Dataset
-from oodbench.hparams import Hparam, Space, choice
+from oodbench.hparams import Hparam, Hparams, Space, choice
 from oodbench.networks import heads
 
 _TEMPERATURE = 0.07
@@ -40,6 +40,11 @@ class ADRMX(Algorithm):
     def search_space(cls, dataset: Dataset) -> Space:
         small, large = (Hparam(3e-3, choice(5e-4, 1e-3, 2e-3, 3e-3)), Hparam(3e-5, choice(2e-5, 3e-5, 4e-5, 5e-5)))
         return {**super().search_space(dataset), "lr": small if dataset.small_images else large}
+
+    @classmethod
+    def check(cls, hparams: Hparams, n_domains: int) -> None:
+        super().check(hparams, n_domains)
+        optimisation.require_betas(cls.__name__, optimisation.setting(cls, hparams, "optimizer"))
 
     def make_classifier(self) -> nn.Module:
         return heads.classifier(self.n_features, self.task.n_classes, nonlinear=True)

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from oodbench.algorithms import penalties
+from oodbench.algorithms import optimisation, penalties
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs
 from oodbench.core.deferred import F, nn, torch
 from oodbench.datasets import Dataset
-from oodbench.hparams import Hparam, Space, choice, log2_uniform, log10_uniform
+from oodbench.hparams import Hparam, Hparams, Space, choice, log2_uniform, log10_uniform
 from oodbench.networks import heads
 
 
@@ -37,6 +37,11 @@ class DANN(Algorithm):
     def search_space(cls, dataset: Dataset) -> Space:
         lr, weight_decay = dataset.hparams["lr"], dataset.hparams["weight_decay"]
         return {**super().search_space(dataset), "lr_g": lr, "lr_d": lr, "weight_decay_g": weight_decay}
+
+    @classmethod
+    def check(cls, hparams: Hparams, n_domains: int) -> None:
+        super().check(hparams, n_domains)
+        optimisation.require_betas(cls.__name__, optimisation.setting(cls, hparams, "optimizer"))
 
     def build(self) -> None:
         n_domains = self.task.n_domains + self.uses_unlabeled * self.task.n_unlabeled_domains

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from oodbench.algorithms.state import all_optimizers
 from oodbench.core.deferred import nn, torch
 from oodbench.core.errors import UserError
-from oodbench.datasets.shared_hparams import RECIPE_DEFAULTS
+from oodbench.datasets.shared_hparams import ADAM_LIKE, RECIPE_DEFAULTS
 from oodbench.hparams import Hparams
 
 if TYPE_CHECKING:
@@ -39,14 +39,19 @@ def changed(algorithm: Algorithm | type[Algorithm], hparams: Hparams, *names: st
 def create_optimizer(name: str, parameters: Iterable[Any], **settings: Any) -> torch.optim.Optimizer:
     if name == "adam":
         return torch.optim.Adam(parameters, **settings, fused=True)
-    from timm.optim import create_optimizer_v2, get_optimizer_info
+    from timm.optim import create_optimizer_v2
 
-    if "betas" in settings and get_optimizer_info(name).num_betas != 2:
-        raise UserError(f"this algorithm sets Adam's two betas, which the optimizer {name} does not have")
+    if "betas" in settings:
+        require_betas("this algorithm", name)
     optimizer = create_optimizer_v2(list(parameters), name, **settings, **({"fused": True} if name in _FUSED else {}))
     for group in optimizer.param_groups:
         group[_MADE_AS] = name
     return optimizer
+
+
+def require_betas(algorithm: str, optimizer: str) -> None:
+    if optimizer not in ADAM_LIKE:
+        raise UserError(f"{algorithm} sets Adam's two betas, which the optimizer {optimizer} does not have")
 
 
 def rate_factor(step: int, steps: int, warmup_steps: int, schedule: str) -> float:

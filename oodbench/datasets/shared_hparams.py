@@ -2,10 +2,15 @@
 
 from oodbench.hparams import Hparam, Space, choice, log2_uniform, log10_uniform, with_defaults
 
+ADAM_LIKE = (
+    *("adam", "adamw", "adamp", "adamax", "nadam", "nadamw", "radam", "radamw", "cadamw", "adabelief", "adopt"),
+    *("adoptw", "lamb", "lambw", "laprop", "lion", "mars", "muon", "novograd"),
+)
+"""The optimisers that have two betas."""
 OPTIMIZERS = (
-    *("adam", "adamw", "adamp", "adamax", "nadam", "nadamw", "radam", "radamw", "cadamw", "adabelief", "adadelta"),
-    *("adafactor", "adagrad", "adan", "adanw", "adopt", "adoptw", "lamb", "lambw", "laprop", "lars", "lion", "madgrad"),
-    *("mars", "muon", "novograd", "rmsprop", "rmsproptf", "sgd", "momentum", "sgdp", "sgdw"),
+    *ADAM_LIKE,
+    *("adadelta", "adafactor", "adagrad", "adan", "adanw", "lars", "madgrad", "rmsprop", "rmsproptf"),
+    *("sgd", "momentum", "sgdp", "sgdw"),
 )
 """Timm's names. Listing them here lets planning check one without importing timm."""
 

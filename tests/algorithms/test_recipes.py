@@ -8,13 +8,14 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
+from timm.optim import get_optimizer_info
 from torch import nn
 
 from oodbench.algorithms import ALGORITHMS, Algorithm, penalties
 from oodbench.algorithms.erm import ERM
 from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.core.errors import UserError
-from oodbench.datasets.shared_hparams import OPTIMIZERS
+from oodbench.datasets.shared_hparams import ADAM_LIKE, OPTIMIZERS
 from oodbench.hparams import Hparam
 from oodbench.networks import frozen, outline, small
 from oodbench.training.models import Blueprint
@@ -157,6 +158,9 @@ def test_a_whole_recipe_resumes_exactly_across_a_restart_of_the_optimiser(optimi
     assert torch.equal(logits_of(stepped(resumed, 2)), logits_of(stepped(original, 2)))
     assert not torch.equal(before, logits_of(original))
     assert not original.replayable
+    assert (get_optimizer_info(optimizer).has_betas and get_optimizer_info(optimizer).num_betas == 2) == (
+        optimizer in ADAM_LIKE
+    )
 
 
 def test_a_recipe_equals_a_plain_torch_loop():
