@@ -4,12 +4,12 @@ from oodbench.hparams import Hparam, Space, choice, log2_uniform, log10_uniform,
 
 ADAM_LIKE = (
     *("adam", "adamw", "adamp", "adamax", "nadam", "nadamw", "radam", "radamw", "cadamw", "adabelief", "adopt"),
-    *("adoptw", "lamb", "lambw", "laprop", "lion", "mars", "muon", "novograd"),
+    *("adoptw", "lamb", "lambw", "laprop", "lion", "mars", "muon", "novograd", "adafactor"),
 )
 """The optimisers that have two betas."""
 OPTIMIZERS = (
     *ADAM_LIKE,
-    *("adadelta", "adafactor", "adagrad", "adan", "adanw", "lars", "madgrad", "rmsprop", "rmsproptf"),
+    *("adadelta", "adagrad", "adan", "adanw", "lars", "madgrad", "rmsprop", "rmsproptf"),
     *("sgd", "momentum", "sgdp", "sgdw"),
 )
 """Timm's names. Listing them here lets planning check one without importing timm."""

@@ -14,15 +14,15 @@ from oodbench.core.errors import UserError, unknown
 from oodbench.core.hashing import digest
 
 SMALL_CNNS = ("cnn7", "mnist_cnn", "digits_cnn")
-PARAMETER_COUNTS = {
-    "cnn7": 200_000,
-    "mnist_cnn": 370_000,
-    "digits_cnn": 4_540_000,
-    "resnet18.tv_in1k": 11_200_000,
-    "resnet50.tv_in1k": 23_500_000,
-    "efficientnet_b0.ra_in1k": 4_000_000,
+PROTOCOL_BACKBONES = {
+    "cnn7": (64, 200_000),
+    "mnist_cnn": (128, 370_000),
+    "digits_cnn": (1024, 4_540_000),
+    "resnet18.tv_in1k": (512, 11_200_000),
+    "resnet50.tv_in1k": (2048, 23_500_000),
+    "efficientnet_b0.ra_in1k": (1280, 4_000_000),
 }
-"""The protocols' own backbones, known without importing timm. The counts feed disk estimates."""
+"""The protocols' own backbones, known without importing timm: their numbers of features and of parameters."""
 OPEN_CLIP = "open_clip:"
 _WEB_SCALE = re.compile(
     r"clip|openai|laion|datacomp|dfn\d|commonpool|webli|siglip|align|lvd\d+m|dinov[23]|merged\d+[bm]|m38m|m30m|eva\d*_"
@@ -54,7 +54,7 @@ def check_backbone(name: str, pretrained: bool, cache_dir: Path | None) -> None:
     """Importing timm takes seconds, so a name that it has accepted is remembered."""
     if name.startswith(OPEN_CLIP):
         require_extra("open_clip", "clip", f"the backbone {name}")
-    if name in PARAMETER_COUNTS or name.startswith(("hf-hub:", "local-dir:", OPEN_CLIP)):
+    if name in PROTOCOL_BACKBONES or name.startswith(("hf-hub:", "local-dir:", OPEN_CLIP)):
         return
     accepted = cache_dir and cache_dir / "backbones" / digest(name, pretrained, importlib.metadata.version("timm"))
     if accepted and os.path.exists(accepted):

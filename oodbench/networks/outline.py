@@ -8,9 +8,9 @@ from typing import NamedTuple
 from oodbench.core.errors import UserError
 from oodbench.core.hashing import digest
 from oodbench.hparams import Hparams
-from oodbench.networks import OPEN_CLIP, has_frozen_backbone
+from oodbench.networks import OPEN_CLIP, PROTOCOL_BACKBONES, has_frozen_backbone
 from oodbench.networks.notes import noted
-from oodbench.networks.weights import backbone_files, clip_config, initial_weights
+from oodbench.networks.weights import clip_config, initial_weights
 
 
 class Outline(NamedTuple):
@@ -22,20 +22,14 @@ class Outline(NamedTuple):
     """Whether its layers' order is known, for layer decay."""
 
 
-_PROTOCOLS_OWN = {
-    "cnn7": Outline(64, 200_000),
-    "mnist_cnn": Outline(128, 370_000),
-    "digits_cnn": Outline(1024, 4_540_000),
-    "resnet18.tv_in1k": Outline(512, 11_200_000),
-    "resnet50.tv_in1k": Outline(2048, 23_500_000),
-    "efficientnet_b0.ra_in1k": Outline(1280, 4_000_000),
-}
+_TYPICAL_TOWER = 90_000_000
+"""Parameters, where a configuration does not tell."""
 
 
 def outline(backbone: str, pretrained: bool, channels: int, image_size: int, cache_dir: Path | None) -> Outline:
     """Refuses a backbone that cannot take such images."""
-    if backbone in _PROTOCOLS_OWN:
-        return _PROTOCOLS_OWN[backbone]
+    if backbone in PROTOCOL_BACKBONES:
+        return Outline(*PROTOCOL_BACKBONES[backbone])
     if backbone.startswith(OPEN_CLIP):
         return _of_clip(backbone, channels, image_size)
     configuration = initial_weights(backbone, False, cache_dir)
@@ -45,7 +39,7 @@ def outline(backbone: str, pretrained: bool, channels: int, image_size: int, cac
 
 def checkpoint_bytes(hparams: Hparams, channels: int, image_size: int, cache_dir: Path | None) -> int:
     """Roughly: the backbone, unless it is frozen, and the adapter."""
-    width, parameters, *_ = outline(hparams["backbone"], hparams["pretrained"], channels, image_size, cache_dir)
+    width, parameters, *_ = outline(hparams["backbone"], False, channels, image_size, cache_dir)
     adapter = 2 * width**2 // hparams["adapter_reduction"] if hparams.get("tuning") == "adapter" else 0
     return 4 * (adapter if has_frozen_backbone(hparams) else parameters)
 
@@ -64,11 +58,8 @@ def _of_clip(backbone: str, channels: int, image_size: int) -> Outline:
     if vision["image_size"] != image_size and not (is_plain_vit and image_size % vision["patch_size"] == 0):
         others = f", or another multiple of {vision['patch_size']}" if is_plain_vit else ""
         raise UserError(f"the backbone {backbone} needs dataset_options.image_size = {vision['image_size']}{others}")
-    if is_plain_vit:
-        parameters = vision["layers"] * (4 + 2 * vision["mlp_ratio"]) * vision["width"] ** 2
-    else:  # The image tower is about half of the model.
-        weights = backbone_files(backbone, pretrained=True).weights
-        parameters = weights.stat().st_size / 4 / 2 if weights else 0
+    blocks = vision["layers"] if is_plain_vit else 0
+    parameters = blocks * (4 + 2 * vision["mlp_ratio"]) * vision["width"] ** 2 or _TYPICAL_TOWER
     return Outline(config["embed_dim"], int(parameters), has_stages=is_plain_vit, has_layers=is_plain_vit)
 
 

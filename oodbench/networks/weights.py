@@ -13,7 +13,7 @@ from oodbench.core.errors import UserError
 from oodbench.core.files import read_json, write_json
 from oodbench.core.hashing import digest, files_checksum
 from oodbench.core.hub import fetching, hub_file
-from oodbench.networks import OPEN_CLIP, PARAMETER_COUNTS, SMALL_CNNS, check_backbone
+from oodbench.networks import OPEN_CLIP, PROTOCOL_BACKBONES, SMALL_CNNS, check_backbone
 
 _CONFIG = "config.json"
 _HUB_WEIGHTS = "pytorch_model.bin"
@@ -137,7 +137,7 @@ def _hub_weights(
 
 def _location(backbone: str, cache_dir: Path | None) -> dict[str, Any]:
     """Where timm's registry says that the weights are. Importing timm takes seconds, so this is remembered."""
-    if backbone in PARAMETER_COUNTS:
+    if backbone in PROTOCOL_BACKBONES:
         return {"hf_hub_id": f"timm/{backbone}"}
     note = cache_dir and cache_dir / "backbones" / f"{digest(backbone, importlib.metadata.version('timm'))}.json"
     if note and "timm" not in sys.modules:  # A plug-in that imported timm may have changed its registry.

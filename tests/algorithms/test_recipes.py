@@ -17,7 +17,7 @@ from oodbench.compute.tensor_files import load_tree, save_tree
 from oodbench.core.errors import UserError
 from oodbench.datasets.shared_hparams import ADAM_LIKE, OPTIMIZERS
 from oodbench.hparams import Hparam
-from oodbench.networks import frozen, outline, small
+from oodbench.networks import PROTOCOL_BACKBONES, frozen, small
 from oodbench.training.models import Blueprint
 from tests.algorithms.toy import BUILT_IN, toy_batch, toy_hparams
 
@@ -36,7 +36,7 @@ SETTINGS = {
 PENALTY_WEIGHTS = {
     **dict.fromkeys(["CORAL", "MMD", "CausIRL_CORAL", "CausIRL_MMD"], "mmd_gamma"),
     **{"DANN": "lambda", "CDANN": "lambda", "CAD": "lmbda", "CondCAD": "lmbda", "IB_ERM": "ib_lambda"},
-    **{"IB_IRM": "ib_lambda", "SagNet": "sag_w_adv", "URM": "urm_adv_lambda", "ADRMX": "disc_lambda"},
+    **{"IB_IRM": "ib_lambda", "SagNet": "sag_w_adv", "URM": "urm_adv_lambda", "ADRMX": "cnt_lambda"},
     "Transfer": "t_lambda",
 }
 
@@ -85,7 +85,7 @@ def tiny_backbone(monkeypatch):
         return small._StagedCNN(stages, WIDTHS)
 
     monkeypatch.setattr(small, "mnist_cnn", create)
-    monkeypatch.setitem(outline._PROTOCOLS_OWN, "mnist_cnn", outline.Outline(WIDTHS[-1], 0))
+    monkeypatch.setitem(PROTOCOL_BACKBONES, "mnist_cnn", (WIDTHS[-1], 0))
     monkeypatch.setattr(frozen, "_streamlined", cache(frozen._streamlined.__wrapped__))
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from oodbench.core.errors import UserError
 from oodbench.datasets.shared_hparams import PHOTO_HPARAMS
-from oodbench.networks import PARAMETER_COUNTS, SMALL_CNNS
+from oodbench.networks import PROTOCOL_BACKBONES, SMALL_CNNS
 from oodbench.networks.featurizer import Featurizer
 from oodbench.networks.weights import backbone_files, initial_weights
 from tests.hub_cache import cached_repository
@@ -83,6 +83,6 @@ def test_a_relaunch_needs_no_timm_and_the_cache_need_not_be_writable(snapshot, t
 
 
 def test_the_protocols_backbones_are_where_timm_says():
-    for name in PARAMETER_COUNTS.keys() - SMALL_CNNS:
+    for name in PROTOCOL_BACKBONES.keys() - SMALL_CNNS:
         config = timm.models.get_pretrained_cfg(name)
         assert (config.hf_hub_id, config.hf_hub_filename) == (f"timm/{name}", None)

@@ -1,8 +1,7 @@
 """The checks of a run's network that need its dataset, its length or its backbone's outline."""
 
-from functools import cache
 from pathlib import Path
-from typing import Any
+from weakref import WeakKeyDictionary
 
 from oodbench.algorithms import Algorithm
 from oodbench.algorithms.compatibility import fixed_features
@@ -14,14 +13,23 @@ from oodbench.networks import check_backbone, has_frozen_backbone
 from oodbench.networks.outline import outline
 from oodbench.networks.prompts import prompts_by_class
 
+_checked: WeakKeyDictionary[RowPlan, set[tuple]] = WeakKeyDictionary()
+
 
 def check_network(row_plan: RowPlan, hparams: Hparams, trial_seed: int) -> None:
+    """Each set of values is checked once, for the first holdout that trains with it."""
+    if (values := tuple(hparams.items())) not in (checked := _checked.setdefault(row_plan, set())):
+        _check(row_plan, hparams, trial_seed)
+        checked.add(values)
+
+
+def _check(row_plan: RowPlan, hparams: Hparams, trial_seed: int) -> None:
     plan, kind = row_plan.plan, row_plan.kind
     steps = row_plan.steps or plan.sweep.steps or plan.dataset.steps
     if hparams.get("tuning") == "lp_ft" and hparams["probe_steps"] >= steps:
         raise UserError(f"lp_ft would never fine-tune: probe_steps is {hparams['probe_steps']}, of {steps} steps")
     if has_frozen_backbone(hparams) and kind.acts_on is None:
-        _rehearse(kind, tuple(hparams.items()), max(2, kind.min_domains))
+        _rehearse(kind, hparams, max(2, kind.min_domains))
     if not plan.read_data:
         return
     backbone, dataset, cache_dir = hparams["backbone"], plan.dataset, Path(plan.dataset.ref.cache_dir)
@@ -36,10 +44,9 @@ def check_network(row_plan: RowPlan, hparams: Hparams, trial_seed: int) -> None:
         prompts_by_class(hparams, plan.contents(trial_seed).classes)
 
 
-@cache
-def _rehearse(kind: type[Algorithm], hparams: tuple[tuple[str, Any], ...], n_domains: int) -> None:
+def _rehearse(kind: type[Algorithm], hparams: Hparams, n_domains: int) -> None:
     """For a plug-in that does not say what it acts on."""
     from oodbench.algorithms.rehearsal import shapes_features
 
-    if shapes_features(kind, dict(hparams), n_domains) and dict(hparams)["tuning"] == "head":
+    if shapes_features(kind, hparams, n_domains) and hparams["tuning"] == "head":
         raise fixed_features(kind, ". If the penalty also trains the classifier, set acts_on = 'logits' in its class")
