@@ -73,7 +73,8 @@ class Report:
         for views in _grouped(self.views, lambda view: view.rule):
             for view in views:
                 tables.append(accuracy_table(view, self.spread, with_bold))
-                if self._metric is None and "balanced_accuracy" not in view.sheet.metrics and view.imbalanced_columns:
+                lacks_balanced = self._metric is None and "balanced_accuracy" not in view.sheet.metrics
+                if lacks_balanced and view.metric == view.sheet.metrics[0] and view.imbalanced_columns:
                     tables.append(balanced_table(view, self.spread, with_bold))
                 tables += [differences.baseline_table(view), differences.posthoc_table(view)]
             tested = [view for view in views if view.sheet.has_targets]

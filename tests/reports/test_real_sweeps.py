@@ -1,5 +1,6 @@
 """From tiny real sweeps to figures that another program recomputes, and to a table that a paper can use."""
 
+import json
 import shutil
 import subprocess
 
@@ -9,6 +10,8 @@ from sklearn import metrics
 
 from oodbench import collect_results
 from oodbench.reports import Report
+from oodbench.results.metrics import METRICS
+from oodbench.results.predictions import read_predictions
 from tests.helpers import run_here, tiny_sweep, write_images
 from tests.reports.tables.test_tables import rows
 
@@ -101,3 +104,16 @@ def test_each_split_s_tables(settings, header, said, tmp_path):
     assert report.save_predictions(tmp_path / "predictions.csv") == []
     scored = pd.read_csv(tmp_path / "predictions.csv").query("selection == 'validation'")
     assert all(f"/{image.test_domain}/" in image.path for image in scored.itertuples())
+
+
+def test_a_corrupted_table_never_shows_the_clean_figure(images, tmp_path):
+    options = {"image_size": 16, "corruption": {"kind": "gaussian_noise", "severity": 5}}
+    run_here(tiny_sweep(images, tmp_path / "out", test_envs=[0], dataset_options=options))
+    report = Report(tmp_path / "out", metric="nll")
+    (table,), (cell,) = report.tables(), report.cells(with_winners=True)
+    run = report.collection.runs[0]
+    clean = METRICS["nll"](read_predictions(run.folder).get("env0_in", cell["trials"][0]["step"]))
+    assert abs(cell["mean"] - clean) > 1e-4
+    assert list(rows(table)) == ["ERM"]
+    assert all("gaussian_noise, severity 5" in text for text in (table.title, table.caption, cell["notes"]))
+    assert [draw["test"] for draw in json.loads(report.render_top_hparams("json"))["draws"]] == [None]

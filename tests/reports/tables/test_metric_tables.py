@@ -14,6 +14,7 @@ from oodbench.reports import Report
 from oodbench.results.predictions import read_predictions
 from oodbench.results.records import read_run
 from oodbench.results.scores import selectable_steps
+from tests.helpers import ROOT, run_command
 from tests.reports.fake_runs import answers, write_dsi, write_predicted_run, write_run
 from tests.reports.tables.test_tables import rows
 
@@ -195,3 +196,13 @@ def test_top_hparams(tmp_path, capsys):
     assert f"{best}\t\toutput_dirs:\n\t\t\t{tmp_path / 'run001'}\n" in capsys.readouterr().out
     with pytest.raises(UserError, match="unknown test_env 2"):
         list_top_hparams.main([*flags, "2"])
+
+
+def test_the_documented_metric_and_rule_work_as_a_plug_in(tmp_path):
+    write_predicted_run(tmp_path, [TIMID, FAIR], [TIMID, FAIR], metric="brier")
+    flags = ["--input_dir", tmp_path, "--format", "json", "--selection", "last_step"]
+    result = run_command("collect_results", *flags, "--plugin", ROOT / "docs/examples/my_selection.py")
+    (cell,) = json.loads(result.stdout)["cells"]
+    assert cell["mean"] == pytest.approx(2 * 21 / 110, abs=1e-3)
+    with pytest.raises(UserError, match="unknown metric 'brier'"):
+        Report(tmp_path)
