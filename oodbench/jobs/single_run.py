@@ -30,6 +30,7 @@ def train_one(sweep: Sweep, hparams_seed: int, trial_seed: int, seed: int) -> st
     # As in DomainBed, runs with their own --seed each may compete in one cell.
     sweep = sweep.model_copy(update={"n_hparams_from": hparams_seed, "n_hparams": hparams_seed + 1, "seed": 0})
     plan = DatasetPlan(sweep, sweep.datasets[0], read_data=True)
+    sweep = plan.sweep  # A CSV file may have given the domains their roles.
     if "split" not in sweep.model_fields_set and not (plan.dataset.test_domain or plan.dataset.test_domains):
         plan.sweep = sweep = sweep.model_copy(update={"split": "fixed" if sweep.test_envs else "all"})
     (holdout,) = plan.holdouts = plan.holdouts[:1]
