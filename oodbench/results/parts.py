@@ -54,11 +54,7 @@ def portions(
     """With no target, the training domains' held-out splits stand in for the test images."""
     if target is not None and part in ("test", "test_out"):
         split = scored_split(data, target, protocol, tested=True)
-        found = [
-            Portion(
-                part, target, split.inside if part == "test" else split.outside, getattr(protocol, "corruption", None)
-            )
-        ]
+        found = [Portion(part, target, split.inside if part == "test" else split.outside, protocol.corruption)]
     else:
         envs = protocol.validating_envs if part == "validation_domain" else train_envs
         found = [Portion(part, env, scored_split(data, env, protocol).outside) for env in envs]

@@ -55,7 +55,7 @@ class PosthocSpec(Settings):
         algorithm_code = code_version(algorithm_class(self.algorithm))
         refuse_changed(f"the code of {self.algorithm}", algorithm_code, self.algorithm_code)
 
-    def portions(self, work: Work) -> dict[str, list[Portion]]:
+    def _portions(self, work: Work) -> dict[str, list[Portion]]:
         """Those for the cell's own models."""
         parts = (part for part in self.parts if part != LEAVE_ONE_OUT)
         return {part: portions(part, work.data, self.protocol, self.train_envs, self.target) for part in parts}
@@ -64,7 +64,7 @@ class PosthocSpec(Settings):
         """The cell's own models, then those without each held-out domain. Empty if any are missing."""
         takes = METHODS[self.method].takes
         members = selected_models(work.root, self.selection, takes)
-        folds = [Fold(members, self.options, self.train_envs, self.portions(work))]
+        folds = [Fold(members, self.options, self.train_envs, self._portions(work))]
         for env in self.held_out_envs:
             members = selected_models(work.root, self.selection, takes, without=env)
             others = [other for other in self.train_envs if other != env]
@@ -103,7 +103,7 @@ class Posthoc(Stage[PosthocSpec]):
 
     def row(self, trial: TrialPlan, cell: Cell, name: str, method: str, determinants: Any) -> PosthocRow:
         kind, table = METHODS[method], cell.row.table
-        corruption = getattr(cell.row.recipe.protocol, "corruption", None)
+        corruption = cell.row.recipe.protocol.corruption
         return PosthocRow(
             label=name,
             n_training=table.n_training,

@@ -88,7 +88,7 @@ def selected_models(root: Path, key: str, takes: Takes, without: int | None = No
     Empty if there is none, or if a checkpoint was not kept.
     """
     selection = read_json(root / key / layout.SELECTION)
-    ranked = selection["ranked"] if without is None else selection["without"].get(str(without), [])
+    ranked = selection["ranked"] if without is None else selection.get("without", {}).get(str(without), [])
     members = [Member(*member) for member in ranked[: 1 if takes == "picked" else None]]
     if all(member.checkpoint(root).exists() for member in members):
         return members
