@@ -16,7 +16,7 @@ _OTHER_BYTES = 5000
 
 
 def feature_width(backbone: str, dataset: Dataset) -> int:
-    return outline(backbone, dataset.channels, dataset.image_size, Path(dataset.ref.cache_dir)).width
+    return outline(backbone, False, dataset.channels, dataset.image_size, Path(dataset.ref.cache_dir)).width
 
 
 def run_bytes(spec: TrainSpec, dataset: Dataset) -> int:
