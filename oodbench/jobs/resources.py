@@ -121,7 +121,7 @@ class SlurmSettings(Resources):
             choices = [options | own.stated() for options in inherited]
         choices = [{name: value for name, value in options.items() if value is not False} for options in choices]
         return [
-            Resources(**values | {"options": options, "gpus": int(_names_a_gpu(options))})
+            Resources.parse(values | {"options": options, "gpus": int(_names_a_gpu(options))})
             for position, options in enumerate(choices)
             if options not in choices[:position]
         ]
