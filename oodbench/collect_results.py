@@ -31,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--plugin", action="extend", nargs="+", default=[], metavar="FILE.py", help="for a rule or metric of your own")
     add("--details", action="store_true", help="add confidence intervals, regrets and the winning settings")
     add("--figures", type=Path, metavar="DIR", help="also save the figures there, as PNG and PDF")
+    add(
+        "--no_pictures", action="store_true", help="leave the data's pictures and their names out of report and figures"
+    )
     add("--output", type=Path, metavar="FILE", help="default: standard output, or INPUT_DIR/report.html for html")
     arguments = parser.parse(argv)
     suffix = arguments.output.suffix.lower() if arguments.output else ""
@@ -45,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.plugin,
         arguments.metric,
         arguments.baseline,
+        pictures=not arguments.no_pictures,
     )
     if arguments.top_hparams:
         text = report.render_top_hparams(arguments.format)

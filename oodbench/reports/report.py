@@ -51,8 +51,11 @@ class Report:
         plugins: Sequence[str | Path] = (),
         metric: str | None = None,
         baseline: str | None = None,
+        pictures: bool = True,
     ) -> None:
         load_plugins(plugins)
+        self.pictures = pictures
+        """Whether figures and the HTML report may show the data's pictures, and their names."""
         stated = {name: value for name, value in {"delta": delta, "r0": r0}.items() if value is not None}
         self.collection = Collection.read(Path(input_dir), every_recipe, stated)
         self.sheets, self.spread, self._metric = make_sheets(self.collection), spread, metric

@@ -18,6 +18,8 @@ class Catalogue(NamedTuple):
     domains: list[str]
     paths: list[list[str] | None]
     """By domain. None where its images are not files."""
+    checksums: list[list[int] | None] | None = None
+    """Likewise, of the files' contents, so that a report shows no picture that has changed since."""
 
     def path(self, env: int, index: int) -> str:
         """An image's file, or else its domain and position."""
@@ -34,7 +36,9 @@ def write_catalogue(root: Path, contents: Contents) -> None:
     if (path := _path(root, contents.fingerprint)).exists():
         return
     paths = [None if domain.paths is None else list(map(str, domain.paths)) for domain in contents.domains]
-    catalogue = Catalogue(list(contents.classes), list(contents.groups), [d.name for d in contents.domains], paths)
+    checksums = [None if domain.checksums is None else domain.checksums.tolist() for domain in contents.domains]
+    names = [domain.name for domain in contents.domains]
+    catalogue = Catalogue(list(contents.classes), list(contents.groups), names, paths, checksums)
     with whole(path) as scratch:
         scratch.write_bytes(gzip.compress(json.dumps(catalogue._asdict()).encode(), compresslevel=6, mtime=0))
 

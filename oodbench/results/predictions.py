@@ -159,7 +159,7 @@ class PredictionSet:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """What the file holds. A snapshot can hold the same, for `from_arrays`."""
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for split, versions in self._splits.items():
             first = next(iter(versions.values()))
             own = {name: getattr(first, name) for name in ("indices", "labels", "groups")} | {

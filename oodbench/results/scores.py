@@ -9,7 +9,7 @@ from oodbench.results.predictions import Predictions, PredictionSet, read_predic
 from oodbench.results.records import Checkpoint, Part, Run
 from oodbench.results.variations import least_varied_steps
 
-_measured: WeakKeyDictionary[Run, dict[tuple[str | int, ...], float]] = WeakKeyDictionary()
+_measured: WeakKeyDictionary[Run, dict[tuple[object, ...], float]] = WeakKeyDictionary()
 """Several rules, and every post-hoc line, ask for the same figures."""
 
 
