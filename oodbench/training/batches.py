@@ -28,15 +28,17 @@ def prefetched(load: Callable[[T], U], keys: Iterable[T]) -> Iterator[U]:
 
 def staged(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
     """The arrays joined in a host tensor that can be copied to the device without waiting."""
+    if device.type != "cuda":
+        return torch.from_numpy(np.concatenate(arrays))
     shape, dtype = (sum(map(len, arrays)), *arrays[0].shape[1:]), torch.from_numpy(arrays[0]).dtype
-    tensor = torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+    tensor = torch.empty(shape, dtype=dtype, pin_memory=True)
     np.concatenate(arrays, out=tensor.numpy())
     return tensor
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Only CUDA can safely copy without waiting."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def as_floats(pixels: Tensor, device: torch.device) -> Tensor:

@@ -21,16 +21,24 @@ class Means:
 
     def __init__(self) -> None:
         self.sums: dict[str, tuple[Tensor, int]] = {}
+        self._step_times: list[float] = []
 
     def add(self, logs: dict[str, Tensor], step_time: float) -> None:
         for name, value in logs.items():
             if name not in self.sums:
                 self._check_new(name, value)
             self._add(name, value)
-        self._add("step_time", torch.tensor(step_time))
+        self._step_times.append(step_time)
+
+    def state_dict(self) -> dict[str, tuple[Tensor, int]]:
+        """The sums, brought up to date."""
+        if self._step_times:
+            self._add("step_time", torch.tensor(sum(self._step_times)), len(self._step_times))
+            self._step_times = []
+        return self.sums
 
     def take(self) -> dict[str, float]:
-        sums, self.sums = self.sums, {}
+        sums, self.sums = self.state_dict(), {}
         if broken := [name for name, (total, _) in sums.items() if not total.isfinite().all()]:
             raise Diverged(f"its {broken[0]} is not finite")
         return {
@@ -39,13 +47,13 @@ class Means:
             for key, element in zip(_keys(name, total), total.flatten().tolist(), strict=True)
         }
 
-    def _add(self, name: str, value: Tensor) -> None:
+    def _add(self, name: str, value: Tensor, steps: int = 1) -> None:
         if value.dtype != torch.float32:  # A sum in bf16 soon stops growing, and one in a small integer overflows.
             value = value.float() if value.is_mps else value.double()
         total, count = self.sums.get(name) or (torch.zeros_like(value), 0)
         if value.shape != total.shape and not value.numel() == total.numel() == 1:
             raise UserError(f"the logged {name} changed shape from {list(total.shape)} to {list(value.shape)}")
-        self.sums[name] = (value + total.to(value.device), count + 1)
+        self.sums[name] = (value + total.to(value.device), count + steps)
 
     def _check_new(self, name: str, value: Tensor) -> None:
         if value.numel() > _MAX_ELEMENTS:

@@ -3,11 +3,12 @@
 import logging
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from oodbench.algorithms import assembly
 from oodbench.algorithms.base import parameters_of
@@ -89,6 +90,7 @@ class _Trainer:
         self.evaluator = Evaluator(self.runner, data, spec, cache)
         self.history = History(run.folder, run.id, spec, blueprint, self.algorithm)
         self.means = Means()
+        self._spent_hooks: list[RemovableHandle] = []
         self.swad = None
         if spec.algorithm.endswith(SWAD_SUFFIX):
             self.swad = Swad([parameter.detach() for parameter in self.algorithm.modules().parameters()], spec.hparams)
@@ -101,6 +103,8 @@ class _Trainer:
         for step in progress.count(self.spec.algorithm, self.steps, first):
             seed_everything(self.spec.seed, step)
             logs = self.runner.step(next(batches))
+            while self._spent_hooks:  # A hook slows its optimiser, and cannot remove itself.
+                self._spent_hooks.pop().remove()
             is_checkpoint = step % self.checkpoint_freq == 0 or step == self.steps - 1
             if is_checkpoint:
                 self.hardware.synchronize()  # The mean step time covers what a GPU still has queued.
@@ -126,14 +130,19 @@ class _Trainer:
             self._record(self.steps - 1, swad_first_step=first_averaged, swad_last_step=last_averaged)
         self.history.write()
 
-    def _idle_optimizers(self) -> set[Optimizer]:
-        """A set that each optimiser leaves at its first step."""
-        idle = set(optimizers_of(self.algorithm).values())
-        for optimizer in idle:
-            optimizer.register_step_post_hook(lambda stepped, *_: idle.discard(stepped))
+    def _idle_optimizers(self) -> dict[Optimizer, RemovableHandle]:
+        """Each optimiser leaves it at its first step."""
+        idle: dict[Optimizer, RemovableHandle] = {}
+
+        def note_step(optimizer: Optimizer, *_: Any) -> None:
+            if optimizer in idle:
+                self._spent_hooks.append(idle.pop(optimizer))
+
+        for optimizer in optimizers_of(self.algorithm).values():
+            idle[optimizer] = optimizer.register_step_post_hook(note_step)
         return idle
 
-    def _report_untrained(self, idle: set[Optimizer]) -> None:
+    def _report_untrained(self, idle: Container[Optimizer]) -> None:
         optimizers = optimizers_of(self.algorithm).values()
         trained = {p for optimizer in optimizers if optimizer not in idle for p in parameters_of(optimizer)}
         parameters = named_parameters(self.algorithm).items()
@@ -177,7 +186,7 @@ class _Trainer:
             "step": self.algorithm.step,
             "algorithm": self.algorithm.state_dict(),
             "history": self.history.state_dict(),
-            "means": self.means.sums,
+            "means": self.means.state_dict(),
             "swad": self.swad and self.swad.state,
         }
 

@@ -13,6 +13,7 @@ from oodbench.algorithms.base import detached
 from oodbench.algorithms.state import contents, optimizers_of
 from oodbench.compute.replay import Replays, Tensors
 from oodbench.core.errors import UserError
+from oodbench.training.quick_adam import quicken
 
 _DRAW = "draw/"
 _BATCH_TENSORS = ("x", "y", "unlabeled", "domain_ids")
@@ -22,7 +23,10 @@ class Runner:
     def __init__(self, algorithm: Algorithm, on_embeddings: bool = False) -> None:
         self.algorithm = algorithm
         # A CPU replays nothing, but checks that a GPU could. That would take longer than a head's whole step.
-        self._is_direct = not algorithm.replayable or (on_embeddings and algorithm.task.device.type == "cpu")
+        is_tiny = on_embeddings and algorithm.task.device.type == "cpu"
+        self._is_direct = is_tiny or not algorithm.replayable
+        for optimizer in optimizers_of(algorithm).values() if is_tiny else ():
+            quicken(optimizer)
         self._replays = Replays()
         # These two run at every step, outside the recording. Checking them costs time, so the defaults are spared.
         kind = type(algorithm)

@@ -61,16 +61,18 @@ class TrainingBatches:
 
     def over(self, steps: range) -> Iterator[Batch]:
         # Copying embeddings takes less time than handing the work to a thread.
-        for loaded in map(self._load, steps) if self._features else prefetched(self._load, steps):
-            is_sample = len(loaded.domain_ids) < len(self._pools)
-            yield Batch(
-                self._on_device(loaded.labeled),
-                moved(loaded.labels, self._device),
-                len(loaded.domain_ids),
-                loaded.random,
-                unlabeled=self._on_device(loaded.unlabeled) if loaded.unlabeled else None,
-                domain_ids=moved(torch.tensor(loaded.domain_ids), self._device) if is_sample else None,
-            )
+        return map(self._batch, map(self._load, steps) if self._features else prefetched(self._load, steps))
+
+    def _batch(self, loaded: _Loaded) -> Batch:
+        is_sample = len(loaded.domain_ids) < len(self._pools)
+        return Batch(
+            self._on_device(loaded.labeled),
+            moved(loaded.labels, self._device),
+            len(loaded.domain_ids),
+            loaded.random,
+            unlabeled=self._on_device(loaded.unlabeled) if loaded.unlabeled else None,
+            domain_ids=moved(torch.tensor(loaded.domain_ids), self._device) if is_sample else None,
+        )
 
     def _on_device(self, parts: list[_Part]) -> Tensor:
         inputs, side = [], self._data.dataset.image_size
@@ -125,7 +127,7 @@ class TrainingBatches:
         # A view's number means another augmentation for each image, so one number serves the domain's whole batch.
         view = PLAIN_VIEW + 1 + int(random.integers(self._n_views))
         if self._features:
-            return self._features.embeddings(env, view)[chosen], None
+            return self._features.embeddings(env, view).take(chosen, axis=0), None
         return self._images(env, True)[chosen], augmentation.of_view(domain, chosen, view)
 
     def _open_images(self, env: int, to_augment: bool) -> Images:
