@@ -6,6 +6,7 @@ any process may fill in any order. The first reader joins them into one file.
 
 import logging
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
@@ -13,13 +14,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from oodbench.compute import interruption
 from oodbench.compute.hardware import Hardware
 from oodbench.core import progress
 from oodbench.core.files import whole
 from oodbench.core.hashing import digest
+from oodbench.core.locks import holding
 from oodbench.datasets import augmentation
 from oodbench.datasets.cache import augmentation_side
 from oodbench.datasets.trial import TrialData
@@ -140,8 +141,10 @@ class FeatureCache:
         name = "plain" if view == PLAIN_VIEW else f"{self._hparams['augmentation']}{view}"
         return self._domain_folder(env) / (f"{name}.npy" if start is None else f"blocks/{name}-{start}.npy")
 
-    def _lock(self, env: int, start: int | None = None) -> FileLock:
-        return FileLock(self._domain_folder(env) / ("lock" if start is None else f"blocks/{start}.lock"))
+    def _lock(self, env: int, start: int | None = None) -> AbstractContextManager[None]:
+        path = self._domain_folder(env) / ("lock" if start is None else f"blocks/{start}.lock")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return holding(path)
 
     def _domain_folder(self, env: int) -> Path:
         return self._folder / self._data.contents.domains[env].fingerprint
