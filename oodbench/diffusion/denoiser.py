@@ -58,7 +58,8 @@ class TrainableDenoiser(Denoiser):
 
     def clean_samples(self, pixels: PixelSource, count: int, folder: Path) -> Callable[[np.ndarray], Tensor]:
         """Image numbers to what the noise is added to."""
-        return lambda numbers: signed(pixels(numbers).to(self.hardware.device, non_blocking=True))
+        device = self.hardware.device
+        return lambda numbers: signed(pixels(numbers).to(device, non_blocking=device.type == "cuda"))
 
     def save(self, folder: Path) -> None:
         """In diffusers' format."""

@@ -91,7 +91,7 @@ class StableDiffusion(TrainableDenoiser):
         posterior = load_tree(path)["posterior"]
 
         def sample(numbers: np.ndarray) -> Tensor:
-            mean, std = posterior[:, numbers].to(device, non_blocking=True)
+            mean, std = posterior[:, numbers].to(device, non_blocking=device.type == "cuda")
             return mean + std * torch.randn_like(std)
 
         return sample
