@@ -160,6 +160,8 @@ class _Submitter:
             try:
                 ids = self._sbatch(role, resources, tasks, **options)
             except _Refused as refusal:
+                if "invalid partition" in str(refusal).lower():  # A misspelt name, which no other choice should hide.
+                    raise
                 refusals.append(refusal)
                 continue
             if refusals:

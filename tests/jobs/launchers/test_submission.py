@@ -93,9 +93,10 @@ def test_each_stage_gets_its_resources_and_options_stay_text(cluster, submit):
     assert (select["partition"], select.get("gres")) == ("cpu", None)
 
 
-def test_a_refused_option_is_reported_and_leaves_no_relay(cluster, submit):
+@pytest.mark.parametrize("slurm", [{"prepare": {"partition": "nowhere"}}, {"partition": "nowhere"}])
+def test_a_refused_option_is_reported_and_leaves_no_relay(slurm, cluster, submit):
     with pytest.raises(UserError, match="Invalid partition"):
-        submit({"prepare": {"partition": "nowhere"}})
+        submit(slurm)
     assert not cluster.queue()
 
 
