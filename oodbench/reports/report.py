@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -140,21 +140,10 @@ class Report:
             rows += [shared | checkpoint.values for checkpoint in run.checkpoints]
         return pd.DataFrame(rows)
 
-    def plots(self) -> "list[Plot]":
-        import matplotlib
+    def plots(self) -> "Iterator[Plot]":
+        from oodbench.reports.figures.gallery import all_plots
 
-        from oodbench.reports.figures import dsi_plots, plots, selection_plots
-
-        found: list[Plot] = []
-        with matplotlib.rc_context(plots.STYLE):
-            for sheet, rules in self._rules.items():
-                found += dsi_plots.dsi_plots(sheet, rules[0], self.collection.root)
-                if not sheet.has_targets or sheet.corruption:
-                    continue
-                found += selection_plots.selection_scatter(sheet)
-                found += selection_plots.expansion_plot(sheet, self.collection.root)
-                found += selection_plots.learning_curves(sheet, rules[0])
-        return found
+        return all_plots(self.views, self.collection.root, self.pictures)
 
     def save_figures(self, folder: str | Path) -> list[Path]:
         """Each figure as PNG and PDF. Returns the PNG files."""
@@ -176,9 +165,8 @@ class Report:
         if output_format == "html":
             from oodbench.reports.formats.page import as_html
 
-            return as_html(
-                self.collection.root.resolve().name, self.tables(), self.detail_tables(), self.plots(), notes
-            )
+            tables = self.tables(with_bold=True)
+            return as_html(self.collection.root, self.views, tables, self.detail_tables(), notes, self.pictures)
         tables = self.tables(with_bold=output_format != "text")
         return _writer(output_format)(tables + (self.detail_tables() if with_details else []), notes)
 

@@ -1,1 +1,1 @@
-"""The figures, drawn with matplotlib."""
+"""The figures: each table's drawn with matplotlib, and each cell's as small charts that the page draws itself."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from safetensors.numpy import load_file
 
 from oodbench.reports.cells import Column, Outcome
-from oodbench.reports.figures.plots import Plot, colour, legend, panels
+from oodbench.reports.figures.plots import MAX_PANELS, Plot, colour, legend, panels, the_first
 from oodbench.reports.sheets import Sheet
 from oodbench.reports.tables.captions import describe_rule
 
@@ -20,23 +21,25 @@ _AXES = {
     "threshold": "threshold k",
     "members": "ensemble",
     "confidence": "confidence score",
+    "gate": "gate",
 }
 _MAX_CLASS_LABELS = 20
 
 
-def dsi_plots(sheet: Sheet, rule: str, root: Path) -> Iterator[Plot]:
+def dsi_plots(sheet: Sheet, rule: str, root: Path, pictures: bool) -> Iterator[Plot]:
     for variant in filter(sheet.is_dsi, sheet.variants(rule)):
         outcomes: dict[Column, list[Outcome]] = {}
         for column in sheet.columns:
             cells = (sheet.cell(rule, row, variant, column) for row in sheet.rows)
             if found := [outcome for cell in cells for outcome in cell.outcomes.values()]:
                 outcomes[column] = found
-        for column, found in outcomes.items():
+        shown = dict(list(outcomes.items())[:MAX_PANELS])
+        for column, found in shown.items() if pictures else ():
             yield from _transfers(sheet, rule, variant, column, found, root)
-        if outcomes:
-            yield _ratios(sheet, rule, variant, outcomes)
-            for axis in _AXES:
-                yield from _sensitivity(sheet, rule, variant, outcomes, axis)
+        if shown:
+            curves = (plot for axis in _AXES for plot in _sensitivity(sheet, rule, variant, shown, axis))
+            for plot in chain([_ratios(sheet, rule, variant, shown)], curves):
+                yield plot._replace(caption=plot.caption + the_first(len(shown), len(outcomes), "columns"))
 
 
 def _transfers(
@@ -97,10 +100,17 @@ def _ratios(sheet: Sheet, rule: str, variant: str, outcomes: dict[Column, list[O
         axes.set(title=sheet.label(column), ylim=(0, 100), ylabel="right with DSI, %")
     legend(figure, handles)
     caption = (
-        "Per class, the share of the base method's right predictions that DSI preserves, and of its wrong ones that DSI"
-        f" corrects. Mean over algorithms and trials, selected by {describe_rule(sheet, rule)}."
+        "An analysis that reads test accuracy. Per class, the share of the base method's right predictions that DSI"
+        " preserves, and of its wrong ones that DSI corrects."
+        f" Mean over algorithms and trials, selected by {describe_rule(sheet, rule)}."
     )
     return Plot(f"{sheet.title}: what {variant} preserves and corrects", caption, figure)
+
+
+def _with_one_gate_key(setting: dict[str, Any]) -> dict[str, Any]:
+    """A setting has no key for the paper's gate, and two for the other."""
+    gate = f"reconstruction {setting['gate_quantile']:g}" if setting.get("gate") == "reconstruction" else "confidence"
+    return setting | {"gate": gate, "gate_quantile": None}
 
 
 def _sensitivity(
@@ -113,10 +123,11 @@ def _sensitivity(
     for column, found in outcomes.items():
         for outcome in found:
             assert outcome.applied and outcome.tried
-            chosen = outcome.tried.setting
+            chosen = _with_one_gate_key(outcome.tried.setting)
             for result in outcome.applied.tried:
-                if result.setting | {axis: chosen[axis]} == chosen:
-                    value = result.setting[axis]
+                setting = _with_one_gate_key(result.setting)
+                if setting | {axis: chosen[axis]} == chosen:
+                    value = setting[axis]
                     label = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
                     curves[column][outcome.group.label][label].append(100 * result.test.accuracy)
     if all(len(points) < 2 for by_algorithm in curves.values() for points in by_algorithm.values()):
@@ -127,7 +138,7 @@ def _sensitivity(
         for row, points in by_algorithm.items():
             shade, means = colour(sheet.rows.index(row)), [fmean(values) for values in points.values()]
             labels = list(points)
-            if axis in ("members", "confidence"):
+            if axis in ("members", "confidence", "gate"):
                 (handles[row],) = axes.plot(means, labels, "o", color=shade)
                 axes.set(xlabel="test accuracy, %", ylabel=_AXES[axis])
                 axes.margins(y=0.15)

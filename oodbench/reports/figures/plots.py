@@ -1,10 +1,14 @@
 """What the figure modules share."""
 
 import io
+import math
 from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from oodbench.reports.figures.charts import shortened
 
 STYLE: Any = {
     # Users' names are not TeX.
@@ -14,7 +18,10 @@ STYLE: Any = {
     "axes.spines.right": False,
     "figure.constrained_layout.use": True,
 }
+MAX_PANELS = 24
+NAME_LENGTH = 30
 _MAX_COLUMNS = 4
+_LEGEND_ROWS_PER_INCH = 4.5
 
 
 class Plot(NamedTuple):
@@ -32,7 +39,7 @@ class Plot(NamedTuple):
 def panels(count: int) -> tuple[Figure, list[Any]]:
     columns = min(count, _MAX_COLUMNS)
     rows = -(-count // columns)
-    figure = Figure(figsize=(max(5.5, 3.1 * columns + 1), 2.8 * rows + 0.3))
+    figure = Figure(figsize=(max(4, 3.1 * columns), 2.8 * rows + 0.3))
     return figure, [figure.add_subplot(rows, columns, position + 1) for position in range(count)]
 
 
@@ -42,4 +49,22 @@ def colour(number: int) -> Any:
 
 
 def legend(figure: Figure, handles: dict[str, Any]) -> None:
-    figure.legend(handles.values(), handles.keys(), loc="outside right upper", frameon=False)
+    """Beside the panels. The figure widens to make room for it."""
+    names, (width, height) = [shortened(name, NAME_LENGTH) for name in handles], figure.get_size_inches()
+    columns = math.ceil(len(names) / int(_LEGEND_ROWS_PER_INCH * height))
+    figure.set_figwidth(width + columns * (0.6 + 0.07 * max(map(len, names))))
+    figure.legend(handles.values(), names, loc="outside right center", ncols=columns, frameon=False)
+
+
+def plain_log_ticks(axis: Any) -> None:
+    """Matplotlib writes its own in TeX, which `STYLE` turns off."""
+    low, high = axis.get_view_interval()
+    if high < 100 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 3)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def the_first(shown: int, total: int, things: str) -> str:
+    """The end of the caption of a figure that has no room for all."""
+    return f" It has the first {shown} of {total} {things}." * (shown < total)
