@@ -54,13 +54,12 @@ def _drawn(group: Panels) -> Figure:
             lone = {"marker": "."} if len(series.x) == 1 else {}
             axes.plot(series.x, series.y, **lone | _style(series.pen))
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
-        for axis, is_log, set_scale in (
-            (axes.xaxis, chart.log_x, axes.set_xscale),
-            (axes.yaxis, chart.log_y, axes.set_yscale),
-        ):
-            if is_log:
-                set_scale("log")
-                plain_log_ticks(axis)
+        if chart.log_x:
+            axes.set_xscale("log")
+            plain_log_ticks(axes.xaxis, chart.x_zero)
+        if chart.log_y:
+            axes.set_yscale("log")
+            plain_log_ticks(axes.yaxis)
         if chart.x_names:
             names = [shortened(name, NAME_LENGTH) for name in chart.x_names]
             axes.set_xticks(range(len(names)), names, rotation=30, ha="right")

@@ -7,7 +7,7 @@ Style = Literal["solid", "dashed", "dotted", "points", "halos"]
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#7b4fb5", "#8c6d31", "#6b7078")
 """Okabe and Ito's colours, which colour-blind readers can tell apart, then two more and grey."""
 GREY = len(PALETTE) - 1
-_LOG_RATIO = 30
+_LOG_RATIO = 15
 
 
 class Pen(NamedTuple):
@@ -31,6 +31,8 @@ class Chart(NamedTuple):
     log_y: bool = False
     x_names: Sequence[str] = ()
     """If there are any, x is a position among them."""
+    x_zero: float | None = None
+    """The power of ten that stands for 0 on a logarithmic x axis, below all other values."""
 
 
 class Panels(NamedTuple):

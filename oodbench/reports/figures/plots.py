@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import NullFormatter
 
 from oodbench.reports.figures.charts import shortened
 
@@ -56,12 +56,15 @@ def legend(figure: Figure, handles: dict[str, Any]) -> None:
     figure.legend(handles.values(), names, loc="outside right center", ncols=columns, frameon=False)
 
 
-def plain_log_ticks(axis: Any) -> None:
+def plain_log_ticks(axis: Any, zero: float | None = None) -> None:
     """Matplotlib writes its own in TeX, which `STYLE` turns off."""
     low, high = axis.get_view_interval()
-    if high < 100 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 3)))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    first, last = math.ceil(math.log10(low)), math.floor(math.log10(high))
+    if last <= first:
+        first, last = first - 1, last + 1
+    first = round(math.log10(zero)) if zero else first
+    powers = [10.0**power for power in range(first, last + 1, math.ceil((last - first) / 4))]
+    axis.set_ticks(powers, ["0" if power == zero else f"{power:g}" for power in powers])
     axis.set_minor_formatter(NullFormatter())
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from oodbench.reports.figures.charts import GREY, Chart, Panels, Pen, Series, spans_decades
@@ -40,9 +39,16 @@ def _chart(name: str, y_label: str, points: dict[Pen, list[Point]]) -> Chart:
     values: list[Any] = [hparams.get(name) for own in points.values() for hparams, _ in own]
     is_numeric = all(type(value) in (int, float) and math.isfinite(value) for value in values)
     names = [] if is_numeric else sorted(set(map(str, values)))
-    place: Callable[[Any], float] = float if is_numeric else lambda value: names.index(str(value))
+    non_zero = [value for value in values if value != 0]
+    is_log = is_numeric and spans_decades(non_zero)
+    # Weight decay, for one, is 0 by default and is searched over decades.
+    zero = 10.0 ** (math.floor(math.log10(min(non_zero))) - 1) if is_log and 0 in values else None
+
+    def place(value: Any) -> float:
+        return (value or zero or 0) if is_numeric else names.index(str(value))
+
     series = [
         Series(pen, [place(hparams.get(name)) for hparams, _ in own], [score for _, score in own])
         for pen, own in points.items()
     ]
-    return Chart(y_label, name, series, log_x=is_numeric and spans_decades(values), x_names=names)
+    return Chart(y_label, name, series, log_x=is_log, x_names=names, x_zero=zero)

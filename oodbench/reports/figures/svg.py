@@ -35,7 +35,7 @@ class Axis(NamedTuple):
         finite = [value for value in values if math.isfinite(value)] or [0]
         low, high = min(finite), max(finite)
         if is_log:
-            low, high = math.log10(low), math.log10(high)
+            low, high = round(math.log10(low), 9), round(math.log10(high), 9)
             if math.floor(high) - math.ceil(low) < 1:
                 low, high = math.floor(low), math.ceil(high)
             powers = range(math.ceil(low), math.floor(high) + 1, math.ceil((high - low) / 4))
@@ -65,6 +65,8 @@ def pen_class(pen: Pen) -> str:
 def as_svg(chart: Chart) -> Markup:
     across = Axis.around([x for series in chart.series for x in series.x], chart.log_x, chart.x_names)
     up = Axis.around([y for series in chart.series for y in series.y], chart.log_y)
+    if chart.x_zero:
+        across.ticks[chart.x_zero] = "0"
     columns = list(zip(across.pixels(list(across.ticks), _LEFT, _RIGHT), across.ticks.values(), strict=True))
     rows = list(zip(up.pixels(list(up.ticks), _BOTTOM, _TOP), up.ticks.values(), strict=True))
     grid = [f"M{x} {_TOP}V{_BOTTOM + 4}" for x, _ in columns] + [f"M{_LEFT - 4} {y}H{_RIGHT}" for y, _ in rows]
