@@ -24,7 +24,8 @@ def cell_plots(view: View, root: Path) -> Iterator[Plot]:
     def plot(place: str, kind: str, figure: Figure) -> Plot:
         # A saved file travels without its caption.
         reads_test = sheet.has_targets and kind in ("confusion matrix", "calibration")
-        figure.suptitle(shortened(place, 2 * NAME_LENGTH) + ": test images" * reads_test, fontsize="medium")
+        remark = f": {view.rule} selection" + ", test images" * reads_test
+        figure.suptitle(shortened(place, 2 * NAME_LENGTH) + remark, fontsize="medium")
         return Plot(f"{sheet.title}: {kind}, {view.rule}, {place}", said[kind], figure)
 
     for line in view.lines:

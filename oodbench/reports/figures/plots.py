@@ -14,6 +14,7 @@ STYLE: Any = {
     # Users' names are not TeX.
     "text.parse_math": False,
     "font.size": 9,
+    "axes.formatter.limits": (-3, 5),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "figure.constrained_layout.use": True,

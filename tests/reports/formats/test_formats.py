@@ -100,7 +100,7 @@ def test_the_report_loads_in_a_browser(folder, tmp_path):
 
 def test_figures_save_as_png_and_pdf(folder, tmp_path):
     paths = Report(folder).save_figures(tmp_path)
-    assert len(paths) == 3
+    assert len(paths) == 3 + len(DOMAINS)
     for path in paths:
         assert path.parent == tmp_path
         assert Image.open(path).width > 300

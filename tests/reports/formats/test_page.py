@@ -7,6 +7,7 @@ import io
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,7 +54,8 @@ def pictures_of(text):
 
 
 def assert_shows_the_files(text, data):
-    assert len(pictures := pictures_of(text)) >= 6
+    pictures = pictures_of(text)
+    assert len(pictures) >= 6
     for name, pixels in pictures.items():
         (path,) = data.rglob(name)
         assert pixels[8, 8].tolist() == pytest.approx(Image.open(path).getpixel((0, 0)), abs=8)
@@ -65,9 +67,7 @@ def test_the_pictures_are_the_mistaken_files(folder, tmp_path, without_plots):
     assert_shows_the_files(text, folder.parent / "data")
     report.save_predictions(tmp_path / "p.csv")
     lines = csv.DictReader((tmp_path / "p.csv").read_text().splitlines())
-    assert set(pictures_of(text)) <= {
-        re.split("/", own["path"])[-1] for own in lines if own["label"] != own["predicted"]
-    }
+    assert set(pictures_of(text)) <= {Path(own["path"]).name for own in lines if own["label"] != own["predicted"]}
     assert "<i>" not in text
     assert "&lt;i&gt;cat" in text
 
