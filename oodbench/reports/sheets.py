@@ -86,7 +86,7 @@ class Sheet:
         """Each launch records those that concern its own cells."""
         protocols = {id(own): own for g in self.groups for own in [g.protocol, *(run.protocol for run in g.runs)]}
         found = (caution for protocol in protocols.values() for caution in protocol.cautions)
-        return list({(caution.text, caution.target, caution.source): caution for caution in found}.values())
+        return list(dict.fromkeys(found))
 
     @cached_property
     def networks(self) -> dict[str, list[dict[str, Any]]]:

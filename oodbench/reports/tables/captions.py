@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from oodbench.algorithms import ALGORITHMS
 from oodbench.core.wording import counted
 from oodbench.reports.cells import Cell
 from oodbench.reports.comparisons import Difference
@@ -34,6 +33,8 @@ def adapts(sheet: Sheet, row: str) -> bool:
     """Whether its training saw unlabelled test images. An algorithm that is not loaded is taken to have."""
     if row not in sheet.recipes or sheet.protocol.task != "domain_adaptation":
         return False
+    from oodbench.algorithms import ALGORITHMS  # Other tables need not wait for them all to load.
+
     algorithm = sheet.recipes[row].algorithm.removesuffix("+SWAD")
     return algorithm not in ALGORITHMS or ALGORITHMS[algorithm].uses_unlabeled
 

@@ -10,6 +10,7 @@ from scipy import stats
 
 from oodbench import collect_results, list_top_hparams
 from oodbench.core.errors import UserError
+from oodbench.datasets.base import training_key
 from oodbench.reports import Report
 from oodbench.results.predictions import read_predictions
 from oodbench.results.records import read_run
@@ -123,12 +124,13 @@ def test_one_trial_s_interval_is_over_images_and_lower_is_better(tmp_path):
 
 def test_cautions_reach_the_cells_that_they_concern_in_every_format(tmp_path):
     cautions = [{"text": "3 pictures are also in training", "target": 1}, {"text": "odd labels", "source": 1}]
+    cautions += [{"text": "a copy", "training": training_key(envs)} for envs in ([1, 2], [0, 1])]
     network = {"backbone": "open_clip:timm/vit_base_patch32_clip_224.openai"}
     for target in range(3):
         write_run(tmp_path, [0.9], [0.5], target=target, cautions=cautions, network=network)
     notes = [cell["notes"] for cell in json.loads(report(tmp_path).render("json"))["cells"]]
     assert [note.split("; ")[0] for note in notes] == ["odd labels", "3 pictures are also in training", "odd labels"]
-    assert "Caution on a, c: odd labels." in report(tmp_path).tables()[0].notes
+    assert report(tmp_path).tables()[0].notes[:2] == ["Caution on a, c: odd labels.", "Caution on a, c: a copy."]
     for name in ("text", "markdown", "latex", "booktabs", "csv"):
         assert all(text in report(tmp_path).render(name) for text in ("also in training", "web-scale data"))
 
