@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from oodbench.algorithms import assembly, compatibility, optimisation, state
 from oodbench.algorithms.inputs import Batch, Task
@@ -52,8 +52,8 @@ class Algorithm:
     """Whether its step reads `batch.unlabeled`. As with `replayable`, a subclass has to say so again."""
     trains: ClassVar[bool] = True
     """If not, it has one draw, one step and one record."""
-    acts_on: ClassVar[Literal["logits", "features", "maps", "images"] | None] = None
-    """Where it departs from ERM, which decides how much of the network must train. None: planning tries it out."""
+    acts_on: ClassVar[str | None] = None
+    """Where it departs from ERM: "logits", "features", "maps" or "images". If None, planning tries it out."""
     refuses: ClassVar[dict[str, str]] = {}
     """The shared hyperparameters that must keep their defaults, each with the reason."""
     pinned: ClassVar[Hparams] = {}

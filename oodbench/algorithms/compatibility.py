@@ -6,10 +6,10 @@ import inspect
 from collections.abc import Iterator
 from functools import cache, partial
 from types import CodeType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from oodbench.algorithms.optimisation import changed, setting
-from oodbench.core.errors import UserError
+from oodbench.core.errors import UserError, unknown
 from oodbench.hparams import Hparams
 from oodbench.networks import OPEN_CLIP, has_frozen_backbone, require_extra
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from oodbench.algorithms.base import Algorithm
 
 HARD_LABELS = {"label_smoothing": "its penalty is derived from the plain cross-entropy"}
+_PLACES = ("logits", "features", "maps", "images")
 _SUBSET_CALLS = {"domain_ids", "domain_labels", "own_rows"}
 _SMOOTHING_CALLS = {"risk", "domain_risks", "label_loss"}
 
@@ -24,7 +25,9 @@ _SMOOTHING_CALLS = {"risk", "domain_risks", "label_loss"}
 def check_recipe(kind: type[Algorithm], hparams: Hparams, n_domains: int) -> None:
     own = partial(setting, kind, hparams)
     _check_network(hparams | {name: own(name) for name in ("tuning", "head_init", "layer_decay")})
-    refuses = {**kind.refuses, **_ignored_by_plug_in(kind)}
+    if kind.acts_on not in (None, *_PLACES):
+        raise unknown(f"{kind.__name__}.acts_on", kind.acts_on, _PLACES)
+    refuses = {**kind.refuses, **_ignored_by_plug_in(cast(type, kind))}
     for name in changed(kind, hparams, *refuses):
         if name != "domains_per_step" or own(name) < n_domains:
             advice = f"; set it to {n_domains}" if name == "domains_per_step" else ""
@@ -71,7 +74,7 @@ def is_plug_in(kind: type) -> bool:
 
 
 @cache
-def _ignored_by_plug_in(kind: type[Algorithm]) -> dict[str, str]:
+def _ignored_by_plug_in(kind: type) -> dict[str, str]:
     """Judged by the names that its methods use. It is built only in a job, where its optimiser is checked again."""
     members = [(name, value) for cls in kind.__mro__ if is_plug_in(cls) for name, value in vars(cls).items()]
     functions = [(name, inspect.unwrap(value)) for name, value in members if inspect.isfunction(value)]

@@ -78,4 +78,6 @@ class Batch:
     def tensor(self, values: Any) -> torch.Tensor:
         """Host numbers on the batch's device, without waiting for it."""
         tensor = values if isinstance(values, torch.Tensor) else torch.as_tensor(np.asarray(values))
-        return tensor.to(self.x.device, self.x.dtype if tensor.is_floating_point() else None, non_blocking=True)
+        return tensor.to(
+            self.x.device, self.x.dtype if tensor.is_floating_point() else None, non_blocking=self.x.is_cuda
+        )

@@ -29,7 +29,8 @@ _MADE_AS, _SCALE, _BASE_RATE = "made_as", "layer_scale", "base_lr"
 
 def setting(algorithm: Algorithm | type[Algorithm], hparams: Hparams, name: str) -> Any:
     """A shared hyperparameter. An algorithm that declares the name itself also gives it its meaning."""
-    return RECIPE_DEFAULTS[name] if name in algorithm.space else hparams.get(name, RECIPE_DEFAULTS[name])
+    kind = algorithm if isinstance(algorithm, type) else type(algorithm)
+    return RECIPE_DEFAULTS[name] if name in kind.space else hparams.get(name, RECIPE_DEFAULTS[name])
 
 
 def changed(algorithm: Algorithm | type[Algorithm], hparams: Hparams, *names: str) -> list[str]:
