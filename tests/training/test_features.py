@@ -1,11 +1,13 @@
 """Runs on cached embeddings, against the same runs on pixels."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
 
+from oodbench import train
 from oodbench.compute import interruption
 from oodbench.core import layout, progress
 from oodbench.datasets.trial import TrialData
@@ -16,7 +18,7 @@ from oodbench.results.predictions import FILE_NAME
 from oodbench.training import features
 from oodbench.training.batches import as_floats
 from oodbench.training.models import Classifier
-from tests.helpers import dataset, records, run_here, tiny_sweep, write_images
+from tests.helpers import TINY, dataset, records, run_here, tiny_sweep, write_images
 
 IMAGES = 3 * 40
 
@@ -114,3 +116,12 @@ def test_only_rows_on_pixels_wait_for_the_image_cache(images, tmp_path):
     jobs = plan_sweep(tiny_sweep(images, tmp_path, rows=rows, test_envs=[0])).jobs
     needs = {job.spec["hparams"]["tuning"]: {key.split("/")[0] for key in job.needs} for job in jobs if job.needs}
     assert needs == {"head": {"features"}, "full": {"prepare"}}
+
+
+def test_the_train_command_fills_and_reads_the_cache(images, tmp_path, embedded):
+    flags = ["--dataset", str(images), "--test_envs", "0", "--steps", "2", "--cache_dir", str(tmp_path)]
+    flags += ["--hparams", json.dumps(TINY["hparams"] | {"tuning": "head"}), "--set", "dataset_options.image_size=16"]
+    for seed in "01":
+        assert train.main([*flags, "--seed", seed, "--output_dir", str(tmp_path / seed)]) == 0
+    assert sum(embedded) == IMAGES + 4 * 80
+    assert not list(tmp_path.glob("images/*.npy"))
