@@ -174,8 +174,8 @@ class _QuickDropout(nn.Dropout):
         if x.is_cuda or not self.training or not 0 < self.p < 1:
             return super().forward(x)
         words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        kept = words.view(torch.int16)[: x.numel()].view(x.shape) >= int(self.p * 2**16) - 2**15
-        return x * kept.to(x.dtype).div_(1 - self.p)
+        draws = words.view(torch.int16)[: x.numel()].view(x.shape).float()  # Only floats are compared quickly.
+        return x * draws.ge_(int(self.p * 2**16) - 2**15).div_(1 - self.p).to(x.dtype)
 
 
 @contextmanager

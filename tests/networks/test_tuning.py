@@ -190,3 +190,12 @@ def test_an_outline_measures_a_backbone_or_refuses_its_size(clip, tmp_path):
 def test_the_kind_of_pretraining(backbone, kind):
     assert pretraining(backbone, True).startswith(kind)
     assert pretraining(backbone, False) == "none"
+
+
+def test_dropout_on_embeddings_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    featurizer = blueprint("cnn7", tuning="head", resnet_dropout=0.2).build().featurizer
+    dropped = featurizer(ones := torch.ones(999, 63))
+    assert dropped.unique().tolist() == [0, 1.25]
+    assert dropped.mean().item() == pytest.approx(1, abs=0.01)
+    assert torch.equal(featurizer.eval()(ones), ones)

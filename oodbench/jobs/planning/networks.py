@@ -46,7 +46,7 @@ def _check(row_plan: RowPlan, hparams: Hparams, trial_seed: int) -> None:
 
 def _rehearse(kind: type[Algorithm], hparams: Hparams, n_domains: int) -> None:
     """For a plug-in that does not say what it acts on."""
-    from oodbench.algorithms.rehearsal import shapes_features
+    from oodbench.training.rehearsal import shapes_features
 
     if shapes_features(kind, hparams, n_domains) and hparams["tuning"] == "head":
         raise fixed_features(kind, ". If the penalty also trains the classifier, set acts_on = 'logits' in its class")
