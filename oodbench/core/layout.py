@@ -22,10 +22,12 @@ LOCK = "lock"
 DONE = "done"
 FAILED = "failed"
 DIVERGED = "diverged"
+PRUNED = "pruned"
 
 SWEEP = Path("sweep")
 PLAN = SWEEP / "plan.json"
 LAUNCHES = SWEEP / "launches.json"
+HALVING = "halving"
 TRANSFER_CACHE = "transfer_cache"
 
 

@@ -31,7 +31,8 @@ def enter(root: Path, plan: Plan, scheduled: Mapping[str, store.State]) -> tuple
         if job.key in present and job.request and (marker := read_marker(root / job.key)):
             stage = STAGES[job.stage]
             if marker.request != job.request and not stage.serves(stage.Spec.parse(job.spec), root / job.key):
-                log.info("Doing %s %s again, for checkpoints that it did not keep", job.stage, job.label)
+                if marker.state != "pruned":
+                    log.info("Doing %s %s again, for files that it did not keep", job.stage, job.label)
                 store.unmark(root / job.key)
     for key, files in plan.adopted.items():
         store.add_files(root / key, files)

@@ -47,7 +47,8 @@ def execute(work: Work) -> None:
             stamped=not stage.fills_a_cache,
             request=job.request,
         )
-        (folder / layout.SNAPSHOT).unlink(missing_ok=True)
+        if not (folder / layout.PRUNED).exists():  # A launch without pruning goes on from there.
+            (folder / layout.SNAPSHOT).unlink(missing_ok=True)
 
 
 def execute_logged(job: Job, root: Path, runtime: Runtime) -> str | None:

@@ -64,7 +64,7 @@ def launch(sweep: Sweep) -> bool:
         found = store.states(root, plan, ledger.scheduled())
     log.info("%s", describe_states(root, plan, found, ledger))
     log.info("For the tables: python -m oodbench.collect_results --input_dir %s", shlex.quote(str(root)))
-    return on_slurm or all(state in ("done", "diverged") for state in found.values())
+    return on_slurm or all(state in ("done", "diverged", "pruned") for state in found.values())
 
 
 def _with_dependents(keys: set[str], jobs: list[Job]) -> set[str]:

@@ -43,7 +43,8 @@ def _plan(sweep: Sweep, read_data: bool) -> Plan:
             for job in (job for stage in STAGES.values() for job in stage.plan(trial)):
                 # Rows with equal settings share the job.
                 if (twin := by_stage[job.stage].get(job.id)) and twin.rows != job.rows:
-                    by_stage[job.stage][job.id] = replace(twin, rows=twin.rows | job.rows)
+                    needs = list(dict.fromkeys([*twin.needs, *job.needs]))
+                    by_stage[job.stage][job.id] = replace(twin, rows=twin.rows | job.rows, needs=needs)
                 by_stage[job.stage].setdefault(job.id, job)
         for row_plan, row in {run.row.key: run[:2] for run in trial.runs}.values():
             holdings.format_1.runs_of(row_plan, row)

@@ -16,8 +16,8 @@ from oodbench.core.scratch import process_space, remove_scratch
 from oodbench.jobs.graph import Job, Labels, Plan
 from oodbench.results.markers import Marker, read_marker
 
-State = Literal["done", "diverged", "partial", "running", "queued", "failed", "blocked", "pending"]
-FINISHED: tuple[State, ...] = ("done", "diverged", "partial")
+State = Literal["done", "diverged", "pruned", "partial", "running", "queued", "failed", "blocked", "pending"]
+FINISHED: tuple[State, ...] = ("done", "diverged", "pruned", "partial")
 LIVE: tuple[State, ...] = ("running", "queued")
 REOPENED: tuple[State, ...] = ("failed", "blocked", "partial")
 LAUNCHER_ADDRESS = layout.SWEEP / "launcher.json"

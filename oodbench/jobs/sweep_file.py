@@ -96,6 +96,7 @@ class Sweep(Search):
     holdout_fraction: float = _flag(0.2, "of each domain", gt=0, lt=1)
     n_hparams: int | None = _flag(None, "hyperparameter draws (default: 20); draw 0 is the defaults", ge=1)
     n_hparams_from: int = _flag(0, "the first draw", ge=0)
+    prune: Literal["halving"] | None = _flag(None, "stop each cell's weakest draws early")
     repeats: int = _flag(1, "of each run, with other seeds", ge=1)
     n_trials: int = _flag(3, "each has its own splits and draws", ge=1)
     seed: int = _flag(0, "any other value changes every run's seed", ge=0)

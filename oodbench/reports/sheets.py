@@ -138,7 +138,7 @@ class Sheet:
             return ["no run"]
         draws = _draws(group)
         gaps = []
-        if absent := self._all_draws[row] - set(draws):
+        if (absent := self._all_draws[row] - set(draws)) and not group.row.recipe.pruning:
             gaps.append(f"no run of draw {listed(absent)}")
         if repeated := [draw for draw, count in Counter(draws).items() if count > 1]:
             gaps.append(f"several runs of draw {listed(repeated)} were candidates")

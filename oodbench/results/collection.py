@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from oodbench.core import layout
 from oodbench.core.errors import UserError
 from oodbench.core.wording import counted
+from oodbench.results.halving import Decision, decisions_by_recipe
 from oodbench.results.imported import VALIDATION_DOMAIN, Imported, picked_by, relabelled, was_replaced
 from oodbench.results.launches import Launches
 from oodbench.results.posthoc import Applied, Tried, read_all_applied
@@ -106,10 +107,13 @@ class Collection:
         alive = last_protocols | {row.table.protocol for run in runs if run.finished for row in run.rows}
         rows = [row for row in rows if row.table.protocol in alive or row.key not in launches.rows]
 
-        groups = []
+        groups, decisions = [], decisions_by_recipe(root)
         for label, row in _shown(rows, launches.rows, every_recipe):
             settings = RuleSettings.parse({**row.rule_settings.model_dump(), **rule_settings})
-            groups += _groups(label, row, settings, by_recipe[row.recipe.key], expected.get(row.key))
+            own, wanted = by_recipe[row.recipe.key], expected.get(row.key)
+            if row.recipe.pruning:
+                own, wanted = _survivors(own, wanted, decisions.get(row.recipe.key, ()))
+            groups += _groups(label, row, settings, own, wanted)
         if not groups:
             raise UserError(_why_empty(root, runs, notes))
         collection = cls(root, groups, {}, last_protocols, notes)
@@ -196,6 +200,16 @@ def _shown(rows: Iterable[AnyRow], launched: Iterable[str], every_recipe: bool) 
             own = own[:1] if own[0].key in order else [row for row in own if not was_replaced(row)]
         shown += [(f"{row.label} ({row.key[:6]})" if len(own) > 1 else row.label, row) for row in own]
     return shown
+
+
+def _survivors(
+    runs: Mapping[str, Run], expected: Mapping[str, Slot] | None, decisions: Sequence[Decision]
+) -> tuple[dict[str, Run], dict[str, Slot]]:
+    """A pruned draw is no candidate, even if a launch without pruning has finished it. An undecided one is missing."""
+    survivors = {key for decision in decisions for key in decision.survivors}
+    pruned = {key for decision in decisions for key in decision.pruned}
+    slots = {key: run.slot for key, run in runs.items()} if expected is None else expected
+    return {key: runs[key] for key in runs if key in survivors}, {key: slots[key] for key in slots if key not in pruned}
 
 
 def places_of(slot: Slot) -> list[Place]:

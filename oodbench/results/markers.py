@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from oodbench.core import layout
 from oodbench.core.files import write_json
 
-Ending = Literal["done", "diverged", "partial"]
+Ending = Literal["done", "diverged", "pruned", "partial"]
 """`partial` means that some input had failed, so the job is redone at the next launch."""
 
 
@@ -34,6 +34,7 @@ def mark_done(
 ) -> None:
     sizes = {name: (folder / name).stat().st_size for name in records if (folder / name).exists()}
     state: Ending = "diverged" if (folder / layout.DIVERGED).exists() else "partial" if partial else "done"
+    state = "pruned" if (folder / layout.PRUNED).exists() else state
     stamps = {key: stamp for key, stamp in inputs.items() if stamp}
     write_json(folder / layout.DONE, Marker(state, sizes, secrets.token_hex(8) * stamped, stamps, request)._asdict())
 

@@ -47,6 +47,8 @@ class Recipe(Settings):
     repeats: int = 1
     seed: int = 0
     score_training_splits: bool = False
+    pruning: dict[str, Any] | None = None
+    """Under successive halving, all that decides which draws survive: their range, the rules and their settings."""
     imported: str | None = None
     """For runs that stored no recipe, DomainBed's and format 1's: whatever is known to tell them apart."""
 

@@ -8,11 +8,10 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from oodbench.core.errors import UserError
 from oodbench.core.files import remove
 from oodbench.core.hashing import digest, file_checksum
+from oodbench.core.locks import holding
 from oodbench.datasets import DatasetRef, ImageFolder, open_dataset
 from oodbench.datasets.cache import ImageCache
 from oodbench.datasets.download.sources import Archive, Source
@@ -27,7 +26,7 @@ def install(source: Source, data_dir: Path, by_hand: Sequence[Path] = (), mirror
     destination, work = data_dir / source.folder, data_dir / f".{source.folder}.download"
     given = _match(source, by_hand)
     data_dir.mkdir(parents=True, exist_ok=True)
-    with FileLock(work.with_suffix(".lock")):
+    with holding(work.with_suffix(".lock")):
         if destination.is_dir() and any(destination.iterdir()):
             log.info("%s exists, and is left as it is", destination)
             return

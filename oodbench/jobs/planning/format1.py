@@ -64,7 +64,7 @@ class Format1:
 
     def runs_of(self, row_plan: RowPlan, row: Row) -> list[Run]:
         """The finished runs that format 1 made from this recipe, whether or not this launch names them."""
-        if not self._was_launched or row.recipe.revision > 1 or row.recipe.score_training_splits:
+        if not self._was_launched or row.recipe.revision > 1 or row.recipe.score_training_splits or row.recipe.pruning:
             return []
         search, sweep = row_plan.search, row_plan.plan.sweep
         searched = {name: own.model_dump() for name, own in search.searched.items()}

@@ -76,11 +76,16 @@ class RowPlan:
             code=self.code,
             weights=checksums,
             steps=None if self.steps == table.steps else self.steps,
+            pruning=sweep.prune and self._pruning(),
             repeats=sweep.repeats,
             seed=sweep.seed,
             score_training_splits=sweep.score_training_splits,
             **described,
         )
+
+    def _pruning(self) -> dict[str, Any]:
+        sweep, settings = self.plan.sweep, self.plan.rule_settings.model_dump(exclude_defaults=True)
+        return {"draws": [sweep.n_hparams_from, self.search.size], "rules": sorted(sweep.rules), **settings}
 
 
 def rows_of(plan: DatasetPlan) -> list[RowPlan]:

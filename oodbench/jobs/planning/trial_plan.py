@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from oodbench.core import layout
 from oodbench.hparams import Hparams
 from oodbench.jobs.graph import Job
 from oodbench.jobs.planning.dataset_plan import DatasetPlan
@@ -36,6 +37,10 @@ class Cell(NamedTuple):
     auxiliary_runs: list[str]
     where: str
 
+    @property
+    def halving_jobs(self) -> list[str]:
+        return [key for key in self.planned[0].job.needs if key.startswith(f"{layout.HALVING}/")]
+
 
 @dataclass
 class TrialPlan:
@@ -45,6 +50,8 @@ class TrialPlan:
     holdings: Holdings
     runs: list[PlannedRun] = field(default_factory=list)
     """The train stage fills it, for the later ones."""
+    inputs: dict[str, Job] = field(default_factory=dict)
+    """What the runs need, by key."""
 
     @cached_property
     def data(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from oodbench.core import layout
+from oodbench.core.files import write_text
 from oodbench.core.hashing import seed_hash
 from oodbench.core.plugins import code_version
 from oodbench.datasets import Dataset
@@ -20,6 +21,7 @@ from oodbench.jobs.stages.select import keeps_stand_ins
 from oodbench.networks.weights import initial_weights
 from oodbench.results import predictions
 from oodbench.results.catalogue import write_catalogue
+from oodbench.results.halving import decisions_among
 from oodbench.results.imported import job_spec
 from oodbench.results.records import read_run
 from oodbench.results.rules import RULES
@@ -45,20 +47,27 @@ class Train(Stage[TrainSpec]):
     records = (layout.RESULTS,)
 
     def plan(self, trial: TrialPlan) -> Iterator[Job]:
-        prepare = PREPARE.job(trial)
         if trial.plan.sweep.variants:  # Post-hoc methods read pixels, whatever the runs do.
-            yield prepare
+            yield PREPARE.job(trial)
+        yield from (run.job for run in self.planned_runs(trial))
+        yield from trial.inputs.values()
+
+    def planned_runs(self, trial: TrialPlan) -> list[PlannedRun]:
+        """They are planned once, and kept in the trial."""
+        if trial.runs:
+            return trial.runs
+        prepare = PREPARE.job(trial)
         for row_plan, draws in trial.draws:
             inputs = [
                 FEATURES.jobs(trial, row_plan.algorithm, hparams) if reads_features(hparams) else [prepare]
                 for _, hparams in draws
             ]
-            yield from (job for jobs in inputs for job in jobs)
+            trial.inputs |= {job.key: job for jobs in inputs for job in jobs}
             for holdout in trial.plan.holdouts:
                 for (draw, hparams), jobs in zip(draws, inputs, strict=True):
                     needs = [job.key for job in jobs]
-                    trial.runs.append(run := self.planned_run(trial, row_plan, holdout, draw, hparams, needs))
-                    yield run.job
+                    trial.runs.append(self.planned_run(trial, row_plan, holdout, draw, hparams, needs))
+        return trial.runs
 
     def planned_run(
         self,
@@ -113,7 +122,12 @@ class Train(Stage[TrainSpec]):
         return PlannedRun(row_plan, row, holdout, hparams, job)
 
     def run(self, spec: TrainSpec, work: Work) -> None:
-        self.advance(spec, work, until=None)
+        (work.folder / layout.PRUNED).unlink(missing_ok=True)
+        stops = [decision.pruned.get(work.job.id) for decision in decisions_among(work.root, work.job.needs)]
+        if stops and None not in stops and not (work.folder / layout.DIVERGED).exists():
+            write_text(work.folder / layout.PRUNED, f"pruned at step {max(filter(None, stops))}\n")
+        else:
+            self.advance(spec, work, until=None)
 
     def advance(self, spec: TrainSpec, work: Work, until: int | None) -> None:
         """Train to the end of step `until`, and leave the records so far and a snapshot to go on from."""
@@ -129,9 +143,11 @@ class Train(Stage[TrainSpec]):
         train(spec, data, run, work.snapshots(), work.runtime.tracking, until)
 
     def serves(self, spec: TrainSpec, folder: Path) -> bool:
-        """It is trained again only for predictions or a checkpoint that are needed now and were not before."""
+        """It runs again only if it was pruned, or for predictions or a checkpoint that were not needed before."""
         if (folder / layout.DIVERGED).exists():
             return True
+        if (folder / layout.PRUNED).exists():
+            return False
         if spec.metric != "accuracy" and not (folder / predictions.FILE_NAME).exists():
             return False
         earlier = job_spec(folder)
