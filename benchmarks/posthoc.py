@@ -7,7 +7,7 @@ Weights and images are random: neither figure depends on accuracy.
 """
 
 import argparse
-import gc
+import importlib
 import re
 import subprocess
 import sys
@@ -61,7 +61,7 @@ def time_t3a(root: Path, authors: Path, n_images: int, n_classes: int) -> None:
     """Both sides get stored features, as the authors' script gives its loop."""
     sys.path.insert(0, str(authors))
     sys.modules["domainbed.networks"] = ModuleType("networks")  # It needs an old timm, and the loop does not need it.
-    from domainbed.adapt_algorithms import T3A as Theirs
+    their_t3a = importlib.import_module("domainbed.adapt_algorithms").T3A
 
     model, batch = Classifier(save_runs(root, 1, 224)[0].checkpoint(root)), pictures(64, 224)
     plain = core_seconds(lambda: infer(model, batch), repeats=2) * n_images / len(batch)
@@ -74,7 +74,7 @@ def time_t3a(root: Path, authors: Path, n_images: int, n_classes: int) -> None:
         return [adjusted(rows, logits, T3A.Setting(filter_k=k)) for k in GRID]
 
     def theirs() -> list[torch.Tensor]:
-        loops = (Theirs(None, n_classes, 3, {"filter_K": k, "cached_loader": True}, model.algorithm) for k in GRID)
+        loops = (their_t3a(None, n_classes, 3, {"filter_K": k, "cached_loader": True}, model.algorithm) for k in GRID)
         return [torch.cat([loop(own, adapt=True) for own in features.split(32)]) for loop in loops]
 
     # At -1 the authors' loop drops supports that it means to keep.
@@ -90,19 +90,23 @@ def measure_soup(root: Path, count: int, soup: str) -> None:
     members, images = [Member(str(number), 0) for number in range(count)], pictures(2, 32)
     method = METHODS["diwa"](root, members, {"soup": soup})
     (setting,) = method.settings(method.options)
+    importlib.import_module("timm")
+    before = psutil.Process().memory_info().rss
     method.plain_logits(images)
     size = sum(weight.nbytes for weight in method.model.algorithm.weights().values())
-    gc.collect()
-    with_one = psutil.Process().memory_info().rss
+    alone = networks_at_the_peak(before, size)
     scores = iter(np.random.default_rng(0).random(count))
     source = Source([], [], lambda logits_of: (logits_of(images), next(scores))[1], members.index)
     method.fits[setting.model_dump_json()] = method.fit(setting, source)
     method.logits(images, setting)
-    # Linux's own figure. That of getrusage includes the parent's peak.
-    peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    print(
-        f"A {soup} soup of {count}: {1 + (peak - with_one) / size:.1f} networks of {size / 2**20:.0f} MiB at the peak"
-    )
+    print(f"In networks of {size / 2**20:.0f} MiB, loading and running one peaks at {alone:.1f}", end=", ")
+    print(f"and a {soup} soup of {count} beside it at {networks_at_the_peak(before, size):.1f}")
+
+
+def networks_at_the_peak(before: int, size: int) -> float:
+    """By Linux's own figure, since that of getrusage includes the parent's peak."""
+    kibibytes = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return (1024 * kibibytes - before) / size
 
 
 def main() -> None:

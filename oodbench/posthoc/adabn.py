@@ -34,8 +34,7 @@ class AdaBN(Method):
             raise _without_batch_norm(backbone)
 
     def logits(self, images: Images, setting: Any) -> torch.Tensor:
-        with self.stopwatch.paused():
-            model, seen = self.model.merged(), 0
+        model, seen = self.copy(), 0
         if not (norms := layers(model, nn.modules.batchnorm._BatchNorm)):
             raise _without_batch_norm(model.blueprint.hparams["backbone"])
         for batch in stream(images, setting.batch_size, model):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from oodbench.compute import interruption
 from oodbench.core.deferred import torch
 from oodbench.core.errors import UserError
 from oodbench.hparams import Hparams
@@ -41,13 +42,17 @@ class Averaging(Method):
 
     def start_from(self, member: Member) -> Classifier:
         """A copy to blend others into. LoRA is merged, as the mean of its factors is not that of their products."""
-        model = self.load(member)
-        return model.merged() if self._has_lora else model
+        if self._has_lora:
+            return self.load(member).merged()
+        model = self.copy(merged=False)  # Loading would hold the file's weights beside the new network's.
+        self.blend(model, member, 1.0)
+        return model
 
     def blend(self, model: Classifier, member: Member, share: float) -> None:
         """Move the model's weights that share of the way to the member's."""
         from safetensors import safe_open
 
+        interruption.check()
         merged = self.start_from(member).algorithm.weights() if self._has_lora else None
         with safe_open(member.checkpoint(self.root), "pt") as file:
             for name, weight in model.algorithm.weights().items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -18,6 +19,7 @@ from oodbench.core.registry import Registry
 from oodbench.core.settings import Settings
 from oodbench.dsi.settings import MAX_SETTINGS
 from oodbench.hparams import Hparams
+from oodbench.networks import has_frozen_backbone
 from oodbench.posthoc.images import PLAIN, Outputs, Source, View
 from oodbench.posthoc.images import Images as Images
 from oodbench.posthoc.passes import Passes, infer
@@ -99,11 +101,21 @@ class Method:
         """A fresh copy, which the method may change."""
         from oodbench.training.models import Classifier
 
-        path = member.checkpoint(self.root)
         with self.stopwatch.paused():
-            if path.exists() and path.stat().st_size > _LARGE_CHECKPOINT:
-                gc.collect()  # Networks refer to themselves, so dropped ones would pile up.
-            return Classifier(path)
+            self._make_room()
+            return Classifier(member.checkpoint(self.root))
+
+    def copy(self, merged: bool = True) -> Classifier:
+        """Of the picked model, to change. `merged` makes a frozen backbone or LoRA ordinary layers of it."""
+        with self.stopwatch.paused():
+            self._make_room(surely=merged and has_frozen_backbone(self.model.blueprint.hparams))
+            return self.model.merged() if merged else deepcopy(self.model)
+
+    def _make_room(self, surely: bool = False) -> None:
+        """Networks refer to themselves, so dropped ones would pile up. Small ones are not worth a collection."""
+        path = self.members[0].checkpoint(self.root)
+        if surely or (path.exists() and path.stat().st_size > _LARGE_CHECKPOINT):
+            gc.collect()
 
     @cached_property
     def model(self) -> Classifier:

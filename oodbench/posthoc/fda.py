@@ -48,13 +48,13 @@ def _restyled(amplitudes: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
 
 def low_amplitudes(images: torch.Tensor, beta: float) -> torch.Tensor:
     band = _band(math.floor(beta * images.shape[3]))
-    return torch.fft.fft2(images)[..., band[:, None], band].abs()  # type: ignore[no-any-return]
+    return torch.fft.fft2(images)[..., band[:, None], band].abs()
 
 
 def with_amplitudes(images: torch.Tensor, amplitudes: torch.Tensor) -> torch.Tensor:
     band, spectra = _band(amplitudes.shape[3] // 2), torch.fft.fft2(images)
     spectra[..., band[:, None], band] = torch.polar(amplitudes, spectra[..., band[:, None], band].angle())
-    return torch.fft.ifft2(spectra).real  # type: ignore[no-any-return]
+    return torch.fft.ifft2(spectra).real
 
 
 def _band(highest: int) -> torch.Tensor:

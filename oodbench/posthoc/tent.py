@@ -37,9 +37,8 @@ class Tent(Method):
             raise _without_norms(backbone)
 
     def logits(self, images: Images, setting: Any) -> torch.Tensor:
-        with self.stopwatch.paused():
-            model = self.model.merged()
-            optimizer = torch.optim.Adam(_unfrozen_norms(model), setting.lr)
+        model = self.copy()
+        optimizer = torch.optim.Adam(_unfrozen_norms(model), setting.lr)
         predicted = []
         for batch in stream(images, setting.batch_size, model):
             for _ in range(setting.steps):

@@ -35,6 +35,7 @@ class WiSEFT(Averaging):
 
     def averaged(self, setting: Any) -> Classifier:
         model = self.start_from(self.members[0])
-        model.algorithm.load_weights(model.blueprint.build(cache_dir=self.passes and self.passes.cache_dir).weights())
+        zero_shot = model.blueprint.build(cache_dir=self.passes.cache_dir if self.passes else None)
+        model.algorithm.load_weights(zero_shot.weights())
         self.blend(model, self.members[0], setting.alpha)
         return model

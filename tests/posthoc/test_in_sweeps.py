@@ -13,6 +13,7 @@ from oodbench.core.errors import UserError
 from oodbench.datasets.corruptions import Corruption
 from oodbench.networks.frozen import FrozenBackbone
 from oodbench.posthoc.deploying import logits_for, network_for
+from oodbench.reports import Report
 from oodbench.results.choosing import Query, choose
 from oodbench.results.collection import Collection
 from oodbench.results.posthoc import AS_TRAINED, read_all_applied
@@ -168,6 +169,10 @@ def test_corruption_retrains_nothing_and_touches_only_the_test_domain(images, pr
     pixels = np.stack([corruption.apply(image) for image in pixels_of(images, 2, stored.indices)])
     expected = Classifier(applied.members[0].checkpoint(tmp_path))(as_floats(pixels)).softmax(dim=1).cpu()
     assert stored.probabilities == pytest.approx(expected.numpy(), abs=1e-3)
+    cells = Report(tmp_path, ["validation"]).frame()
+    shown = cells[cells["posthoc"].fillna("") == ""]["mean"]
+    alone = clean.tried[0].test.value("nll")
+    assert sorted(shown) == pytest.approx(sorted([alone, tried.test.value("nll")]), abs=1e-3)
     corrupted, _ = groups[corruption].applied("validation", "blur")
     for before, after in zip(clean.tried, corrupted.tried, strict=True):
         assert before.parts["validation"] == after.parts["validation"]

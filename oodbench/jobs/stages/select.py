@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from oodbench.core import layout
 from oodbench.core.files import read_json, write_json
@@ -56,7 +57,7 @@ class Select(Stage[SelectSpec]):
         picks = {}
         if ranked:
             picks[spec.rule] = {"run_id": ranked[0].run.id, "step": ranked[0].checkpoint.step, "score": ranked[0].score}
-        selection = {"picks": picks, "ranked": [Member.of(candidate) for candidate in ranked], "missing": missing}
+        selection: dict[str, Any] = {"picks": picks, "ranked": list(map(Member.of, ranked)), "missing": missing}
         if RULES[spec.rule].reads_auxiliary_runs:
             selection["without"] = _stand_ins(ranked, runs, spec.target)
         write_json(work.folder / layout.SELECTION, {"format_version": layout.FORMAT_VERSION, **selection})
