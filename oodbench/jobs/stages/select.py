@@ -12,6 +12,7 @@ from oodbench.core.settings import Settings
 from oodbench.jobs.graph import Job
 from oodbench.jobs.planning.trial_plan import Cell, TrialPlan
 from oodbench.jobs.stages.base import Stage, Work, refuse_changed
+from oodbench.results.halving import decisions_among
 from oodbench.results.markers import read_marker
 from oodbench.results.parts import LEAVE_ONE_OUT
 from oodbench.results.posthoc import Member, Takes
@@ -41,14 +42,17 @@ class Select(Stage[SelectSpec]):
         settings = cell.row.rule_settings.model_dump(include={"metric", *RULES[rule].settings})
         code = code_version(RULES[rule].score)
         spec = SelectSpec(rule=rule, code=code, settings=RuleSettings(**settings), target=cell.target)
-        needs = cell.runs + cell.auxiliary_runs * RULES[rule].reads_auxiliary_runs
+        needs = cell.runs + cell.auxiliary_runs * RULES[rule].reads_auxiliary_runs + cell.halving_jobs
         job_id = self.job_id(spec.model_dump(exclude_defaults=True), needs)
         label = f"{cell.row.label} on {cell.where}, by {rule}"
         return self.make_job(job_id, label, spec, trial.data, needs, needs_all=False)
 
     def run(self, spec: SelectSpec, work: Work) -> None:
         refuse_changed(f"the code of the {spec.rule} rule", code_version(RULES[spec.rule].score), spec.code)
-        root, needs = work.root, work.job.needs
+        root = work.root
+        decisions = decisions_among(root, (key for key in work.job.needs if read_marker(root / key)))
+        pruned = {key for decision in decisions for key in decision.pruned}
+        needs = [key for key in work.job.needs if not key.startswith(f"{layout.HALVING}/") and key not in pruned]
         finished = [key for key in needs if read_marker(root / key)]
         runs = [read_run(root / key) for key in finished if (root / key / layout.RESULTS).stat().st_size]
         ranked = best_of_each_run(candidates(spec.rule, runs, spec.target, spec.settings))
