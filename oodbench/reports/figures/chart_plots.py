@@ -15,7 +15,10 @@ from oodbench.reports.figures.plots import NAME_LENGTH, Plot, legend, panels, pl
 from oodbench.reports.tables.captions import line_label
 from oodbench.reports.view import View
 
-_MARKERS = {"points": {"markersize": 3}, "halos": {"markersize": 7, "alpha": 0.4, "markeredgewidth": 0}}
+_MARKERS: dict[str, dict[str, Any]] = {
+    "points": {"markersize": 3},
+    "halos": {"markersize": 7, "alpha": 0.4, "markeredgewidth": 0},
+}
 
 
 def cell_plots(view: View, root: Path) -> Iterator[Plot]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
+from PIL import Image
 
 from oodbench.reports.figures.charts import shortened
 
@@ -22,6 +23,7 @@ STYLE: Any = {
 MAX_PANELS = 24
 NAME_LENGTH = 30
 _MAX_COLUMNS = 4
+_PALETTE_SIZE = 64
 _LEGEND_ROWS_PER_INCH = 4.5
 
 
@@ -30,10 +32,19 @@ class Plot(NamedTuple):
     caption: str
     figure: Figure
 
-    def rendered(self, file_format: str) -> bytes:
+    def rendered(self, file_format: str, dpi: int = 130) -> bytes:
         data = io.BytesIO()
         with matplotlib.rc_context(STYLE):
-            self.figure.savefig(data, format=file_format, dpi=130, bbox_inches="tight")
+            self.figure.savefig(data, format=file_format, dpi=dpi, bbox_inches="tight")
+        return data.getvalue()
+
+    def compact_png(self) -> bytes:
+        """For the page. With a palette a plot takes a fraction of the bytes; pictures and colour scales keep theirs."""
+        if any(axes.images or axes.get_label() == "<colorbar>" for axes in self.figure.axes):
+            return self.rendered("png")
+        dpi = 130 if len(self.figure.axes) <= _MAX_COLUMNS else 90
+        picture = Image.open(io.BytesIO(self.rendered("png", dpi))).convert("RGB")
+        picture.quantize(_PALETTE_SIZE, Image.Quantize.FASTOCTREE).save(data := io.BytesIO(), "PNG")
         return data.getvalue()
 
 

@@ -16,6 +16,8 @@ from oodbench.results.variations import PLAIN, model_variation, shared_estimate
 
 ENVELOPE_DELTAS = (0.0, 0.15, 0.3)
 _MAX_POINTS = 100_000
+_MAX_CHECKPOINTS = 1500
+"""In one panel. More would only hide each other."""
 
 
 def learning_curves(sheet: Sheet, rule: str) -> Iterator[Plot]:
@@ -53,6 +55,7 @@ def selection_scatter(sheet: Sheet) -> Iterator[Plot]:
     measure = "variation" if estimate == PLAIN else "corrected variation"
     columns = sheet.columns[: MAX_PANELS // 2]
     figure, every_axes = panels(2 * len(columns))
+    per_row, random, is_sample = max(1, _MAX_CHECKPOINTS // len(sheet.rows)), np.random.default_rng(0), False
     handles = {}
     for position, column in enumerate(columns):
         by_accuracy, by_variation = every_axes[2 * position : 2 * position + 2]
@@ -70,16 +73,19 @@ def selection_scatter(sheet: Sheet) -> Iterator[Plot]:
                 if (variation := model_variation(run, record, delta, estimate)) is not None
             ]
             if points:
-                validation, variations, test = np.array(points).T
-                handles[row] = by_accuracy.scatter(validation, test, s=10, color=colour(number))
-                by_variation.scatter(variations, test, s=10, color=colour(number))
+                is_sample |= len(points) > per_row
+                validation, variations, test = random.permutation(np.array(points))[:per_row].T
+                handles[row] = by_accuracy.scatter(validation, test, s=14, linewidths=0, color=colour(number))
+                by_variation.scatter(variations, test, s=14, linewidths=0, color=colour(number))
         by_accuracy.set(title=sheet.label(column), xlabel="validation accuracy, %", ylabel="test accuracy, %")
         by_variation.set(title=sheet.label(column), xlabel=measure, ylabel="test accuracy, %")
     if handles:
         legend(figure, handles)
         caption = (
             "An analysis that reads test accuracy. A point is a checkpoint with an informative feature (δ ="
-            f" {delta:g}).{the_first(len(columns), len(sheet.columns), 'columns')}"
+            f" {delta:g})."
+            + f" A panel has at most {per_row:,} of a row's checkpoints, drawn at random." * is_sample
+            + the_first(len(columns), len(sheet.columns), "columns")
         )
         yield Plot(f"{sheet.title}: what predicts test accuracy", caption, figure)
 

@@ -42,7 +42,7 @@ class Axis(NamedTuple):
             return cls(low, high, True, {10.0**power: _written(10.0**power) for power in powers})
         if high - low <= 1e-4 * abs(high):  # Ticks that close would all read the same.
             low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
-        ticks, slack = _LOCATOR.tick_values(low, high).tolist(), (high - low) / 1e6
+        ticks, slack = list(map(float, _LOCATOR.tick_values(low, high))), (high - low) / 1e6
         return cls(low, high, False, {t: _written(t) for t in ticks if low - slack <= t <= high + slack})
 
     def pixels(self, values: Sequence[float], start: int, end: int) -> list[int | None]:

@@ -19,9 +19,10 @@ from oodbench.reports.view import View
 from oodbench.results.catalogue import Catalogue
 from oodbench.results.predictions import Unavailable
 
-MAX_BYTES = 19_000_000
+MAX_BYTES = 19_500_000
 """Once the page is this large, no more cells get figures."""
-_PICTURE_BYTES = 1_800_000
+_PICTURE_BYTES = 1_875_000
+"""Base64 makes them a third larger."""
 _FEW_CELLS = 200
 _LARGE_SIDE, _SMALL_SIDE = 96, 48
 
