@@ -23,7 +23,8 @@ def two_models(shares: list[int], n: int, random: np.random.Generator) -> list[P
 
 def coverage(name: str, shares: list[int], n: int, repeats: int, population: int = _POPULATION) -> float:
     metric, random, held = METRICS[name], np.random.default_rng(0), 0
-    truth = np.subtract(*map(metric, two_models(shares, population, random)))
+    first, second = map(metric, two_models(shares, population, random))
+    truth = first - second
     for _ in range(repeats):
         own, base = two_models(shares, n, random)
         if name == "accuracy":

@@ -14,6 +14,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,11 @@ random = np.random.default_rng(0)
 def write_catalogue(root: Path, protocol: Protocol, n_classes: int, pictures: list[Path]) -> None:
     paths = [str(path.absolute()) for path in itertools.islice(itertools.cycle(pictures), IMAGES)]
     sums = [int.from_bytes(hashlib.sha256(Path(p).read_bytes()).digest()[:8], "little", signed=True) for p in paths]
-    values = {"classes": [f"class_name_{n}" for n in range(n_classes)], "groups": [], "domains": protocol.domains}
+    values: dict[str, Any] = {
+        "classes": [f"class_name_{n}" for n in range(n_classes)],
+        "groups": [],
+        "domains": protocol.domains,
+    }
     values |= {"paths": [paths] * len(protocol.domains), "checksums": [sums] * len(protocol.domains)}
     (root / layout.SWEEP).mkdir(parents=True, exist_ok=True)
     (root / layout.SWEEP / f"catalogue-{protocol.data}.json.gz").write_bytes(gzip.compress(json.dumps(values).encode()))
@@ -61,7 +66,11 @@ def write_predictions(folder: Path, target: int, steps: list[int], n_classes: in
 def write_sweep(root: Path, pictures: list[Path]) -> None:
     for dataset, (n_domains, n_classes, n_checkpoints) in DATASETS.items():
         steps = [100 * number for number in range(n_checkpoints)]
-        facts = {"dataset": dataset, "data": dataset, "domains": [f"domain{n}" for n in range(n_domains)]}
+        facts: dict[str, Any] = {
+            "dataset": dataset,
+            "data": dataset,
+            "domains": [f"domain{n}" for n in range(n_domains)],
+        }
         facts |= {"network": {"backbone": "resnet50"}, "steps": steps[-1] + 1, "checkpoint_freq": 100}
         protocol = Protocol(**facts, holdout_fraction=0.2)
         write_catalogue(root, protocol, n_classes, pictures)

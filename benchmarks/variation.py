@@ -68,11 +68,11 @@ def few_classes() -> None:
 
 
 def many_classes(classes: int, domains: int, per_cell: int, width: int) -> float:
-    features, *cells = samples(classes, domains, per_cell, width)
-    measures, seconds = timed(lambda: measure(features, *cells))
+    features, labels, members = samples(classes, domains, per_cell, width)
+    measures, seconds = timed(lambda: measure(features, labels, members))
     print(f"{width:,} features, {classes:,} classes, {domains} domains, {per_cell} samples a cell: {seconds:.1f} s")
     with mock.patch.object(pairs, "MAX_EXACT_CLASSES", classes):
-        exact = measure(features[:, :COMPARED_FEATURES], *cells, measures.bandwidth).informativeness
+        exact = measure(features[:, :COMPARED_FEATURES], labels, members, measures.bandwidth).informativeness
     print(f"  largest difference from all pairs in {len(exact)}: ", end="")
     print(f"{(exact - measures.informativeness[: len(exact)]).abs().max():.4f}")
     print(f"  peak memory of the process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB")

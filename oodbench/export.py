@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 from oodbench import cli
 from oodbench.cli import cell
-from oodbench.core.errors import UserError
+from oodbench.core.extras import require_extra
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,8 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--output_dir", type=Path, required=True, help="a new or empty folder")
     cell.add_flags(parser)
     arguments = parser.parse(argv)
-    if not all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"])):
-        raise UserError("exporting needs onnx, onnxscript and onnxruntime: install oodbench[export]")
+    require_extra("export", "exporting")
     choice = cell.chosen(arguments)
 
     from oodbench.exporting.bundle import export

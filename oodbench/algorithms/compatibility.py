@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, cast
 
 from oodbench.algorithms.optimisation import changed, setting
 from oodbench.core.errors import UserError, unknown
+from oodbench.core.extras import require_extra
 from oodbench.hparams import Hparams
-from oodbench.networks import OPEN_CLIP, has_frozen_backbone, require_extra
+from oodbench.networks import OPEN_CLIP, has_frozen_backbone
 
 if TYPE_CHECKING:
     from oodbench.algorithms.base import Algorithm
@@ -54,7 +55,7 @@ def fixed_features(kind: type[Algorithm], advice: str = "") -> UserError:
 def _check_network(hparams: Hparams) -> None:
     tuning = hparams["tuning"]
     if tuning == "lora":
-        require_extra("peft", "lora", "tuning = 'lora'")
+        require_extra("lora", "tuning = 'lora'")
     if hparams.get("frozen_stages") and tuning not in ("full", "lp_ft"):
         raise UserError(f"tuning = {tuning!r} freezes the whole backbone, so frozen_stages would do nothing")
     if hparams["layer_decay"] != 1 and has_frozen_backbone(hparams):

@@ -21,7 +21,8 @@ def add_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) ->
         if name not in without and name.partition("_")[0] not in without:
             spellings = [f"--{name}", *([_SINGULARS[name]] if name in _SINGULARS else [])]
             # Plug-ins add up; any other flag that is given twice has its last value.
-            parser.add_argument(*spellings, **_parsing(field) | ({"action": "extend"} if name == "plugins" else {}))
+            repeating: dict[str, Any] = {"action": "extend"} if name == "plugins" else {}
+            parser.add_argument(*spellings, **_parsing(field) | repeating)
     add = parser.add_argument
     add("--skip_model_save", dest="keep_checkpoints", action="store_const", const="none", help="keep no checkpoint")
     add("--save_model_every_checkpoint", dest="keep_checkpoints", action="store_const", const="all", help="keep all")

@@ -1,5 +1,7 @@
 """The model card: how to call an exported model, how it was made, and what is known of it."""
 
+from typing import Literal
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import oodbench
@@ -21,7 +23,7 @@ _TEMPLATES = Environment(
 def model_card(choice: Choice, blueprint: Blueprint, onnx_difference: float) -> str:
     group, run, checkpoint = choice.group, choice.pick.run, choice.pick.checkpoint
     protocol, slot = run.protocol, run.slot
-    roles = [
+    roles: list[tuple[int, Literal["in", "out"], str]] = [
         *((env, "out", "training, held-out images") for env in slot.train_envs),
         *((env, "out", "validation") for env in protocol.validating_envs),
         *((env, "in", "test") for env in slot.test_envs),

@@ -10,7 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from oodbench.core.errors import UserError, unknown
+from oodbench.core.errors import unknown
+from oodbench.core.extras import require_extra
 from oodbench.core.hashing import digest
 
 SMALL_CNNS = ("cnn7", "mnist_cnn", "digits_cnn")
@@ -53,7 +54,7 @@ def pretraining(backbone: str, pretrained: bool) -> str:
 def check_backbone(name: str, pretrained: bool, cache_dir: Path | None) -> None:
     """Importing timm takes seconds, so a name that it has accepted is remembered."""
     if name.startswith(OPEN_CLIP):
-        require_extra("open_clip", "clip", f"the backbone {name}")
+        require_extra("clip", f"the backbone {name}")
     if name in PROTOCOL_BACKBONES or name.startswith(("hf-hub:", "local-dir:", OPEN_CLIP)):
         return
     accepted = cache_dir and cache_dir / "backbones" / digest(name, pretrained, importlib.metadata.version("timm"))
@@ -69,8 +70,3 @@ def check_backbone(name: str, pretrained: bool, cache_dir: Path | None) -> None:
         with suppress(OSError):  # The cache may be read-only.
             accepted.parent.mkdir(parents=True, exist_ok=True)
             accepted.touch()
-
-
-def require_extra(module: str, extra: str, user: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise UserError(f"{user} needs {module}; install it with: pip install 'oodbench[{extra}]'")

@@ -127,7 +127,7 @@ class Collection:
         found, notes = read_all_applied(self.root)
         self.notes += notes
         rows: list[PosthocRow] = []
-        results: dict[tuple[str, str, int], list[Applied]] = defaultdict(list)
+        results: dict[tuple[str, str, int | None], list[Applied]] = defaultdict(list)
         for applied in found:
             own, run_id = applied.rows, applied.members[0].run_id
             if applied.format_version == 1 and run_id in runs:

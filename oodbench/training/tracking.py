@@ -5,11 +5,10 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from oodbench.core.errors import UserError
+from oodbench.core.extras import require_extra
 
 _WANDB_SECONDS_TO_START = 30
 log = logging.getLogger(__name__)
@@ -75,8 +74,7 @@ _TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _W
 
 def check_installed(names: Sequence[str]) -> None:
     for name in names:
-        if not find_spec(name):
-            raise UserError(f"tracking with {name} needs an extra: pip install 'oodbench[{name}]'")
+        require_extra(name, "tracking")
 
 
 class Tracking:

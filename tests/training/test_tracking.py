@@ -72,5 +72,5 @@ def test_a_broken_tracker_does_not_fail_the_run(images, tmp_path, caplog):
 
 def test_a_missing_extra_is_named_at_planning(images, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match=r"pip install 'oodbench\[wandb\]'"):
+    with pytest.raises(UserError, match="tracking needs wandb: install oodbench's wandb extra"):
         plan_sweep(tiny_sweep(images, tmp_path, tracking=["wandb"]))

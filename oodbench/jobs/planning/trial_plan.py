@@ -77,7 +77,8 @@ class TrialPlan:
         for holdout in (holdout for holdout in self.plan.holdouts if not holdout.auxiliary):
             planned = [run for run in runs if run.holdout == holdout]
             own = sorted(key for key, other in holdouts.items() if other == holdout)
-            for target in holdout.test_envs or [None]:
+            targets: list[int | None] = [*holdout.test_envs] or [None]
+            for target in targets:
                 auxiliary = [key for key, other in holdouts.items() if other.stands_in_for(holdout, target)]
                 where = f"{self.plan.describe(holdout)}, trial {self.trial_seed}"
                 if target is not None and (len(holdout.test_envs) > 1 or self.plan.sweep.split == "single_source"):

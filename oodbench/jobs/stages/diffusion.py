@@ -1,9 +1,9 @@
 """Fitting one source model. It depends on its own domains' in-splits, and on no target or algorithm."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 
 from oodbench.core.errors import UserError
+from oodbench.core.extras import require_extra
 from oodbench.core.hashing import seed_hash
 from oodbench.datasets import Dataset
 from oodbench.diffusion.settings import MAX_EXACT_BYTES, DDPMSettings, DenoiserSettings, FitSpec
@@ -59,8 +59,8 @@ def _check(plan: DatasetPlan, denoiser: DenoiserSettings, source: str, n_images:
     dataset = plan.dataset
     if denoiser.kind == "stable_diffusion" and dataset.channels != 3:
         raise UserError(f"Stable Diffusion needs RGB images, which {dataset.name}'s are not")
-    if denoiser.kind == "stable_diffusion" and plan.read_data and not all(map(find_spec, ["transformers", "peft"])):
-        raise UserError("Stable Diffusion needs transformers and peft: install oodbench's stable-diffusion extra")
+    if denoiser.kind == "stable_diffusion" and plan.read_data:
+        require_extra("stable-diffusion", "Stable Diffusion")
     size = denoiser.image_size or dataset.image_size
     if denoiser.kind == "ddpm" and not denoiser.pretrained and size % 2 ** (len(denoiser.widths) - 1):
         raise UserError(

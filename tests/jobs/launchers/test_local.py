@@ -39,7 +39,12 @@ from tests.helpers import (
 
 def start(file):
     return subprocess.Popen(
-        command("sweep", "launch", file), stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        command("sweep", "launch", file),
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        # Tests that a shell started in the background would pass on that SIGINT is ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

@@ -77,7 +77,7 @@ class WILDSFMoW(_FMoW):
 
     def load(self, trial_seed: int) -> Contents:
         table = self.regional_table()
-        rows = {name: table.groups == number for number, name in enumerate(self.domain_names)}
+        rows = {name: np.asarray(table.groups) == number for number, name in enumerate(self.domain_names)}
         contents = self.index(replace(table, groups=None, group_names=()), rows)
         legend = ", ".join(map(" is ".join, zip(self.domain_names, table.group_names, strict=False)))
         return replace(contents, differences=miscounts(table, _COUNTS), remarks=[*contents.remarks, legend])
