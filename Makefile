@@ -18,7 +18,7 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-# Starts a private one-node SLURM; see .ci/with-slurm for what that needs.
+# Starts two small private SLURM clusters; see .ci/with-slurm for what that needs.
 test-slurm: install
 	.ci/with-slurm $(BIN)/python -m pytest tests/jobs/launchers/test_slurm.py
 
