@@ -32,11 +32,15 @@ _SCORED_IMAGES = 256
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", required=True)
+    parser.add_argument("--output_dir", type=Path, help="a new folder, to keep the records for benchmarks.halving")
     parser.add_argument("--uncached_runs", type=int, default=3, help="how many to time")
     parser.add_argument("--uncached_steps", type=int, default=10, help="of each")
     arguments, sweep_flags = parser.parse_known_args()
+    if arguments.output_dir and arguments.output_dir.exists():
+        parser.error("--output_dir exists, and finished runs in it would not be timed")
     with tempfile.TemporaryDirectory() as scratch:
-        output, flags = Path(scratch, "sweep"), ["--data_dir", arguments.data_dir, "--cache_dir", f"{scratch}/cache"]
+        output = arguments.output_dir or Path(scratch, "sweep")
+        flags = ["--data_dir", arguments.data_dir, "--cache_dir", f"{scratch}/cache"]
         cached = timed(module("oodbench.sweep", "launch", SWEEP, *flags, "--output_dir", output, *sweep_flags))
         runs = [job for job in Plan.load(output).jobs if job.stage == "train"]
         stored = [
