@@ -26,6 +26,10 @@ def blocks(language, pages=PAGES):
     return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
+def but(name):
+    return [path for path in PAGES if path.name != name]
+
+
 def page(name):
     return (ROOT / "docs" / name).read_text()
 
@@ -76,17 +80,17 @@ def test_the_python_examples_run(images, tmp_path, monkeypatch):
     shrunk = partial(read_sweep, **TINY, test_envs=["sketch"], dsi={"ddpm": {"denoiser": denoiser}})
     run_here(shrunk("mine.toml"))
     monkeypatch.setattr("oodbench.jobs.read_sweep", shrunk)
-    (commands,) = (block for block in blocks("sh") if "oodbench.predict" in block)
+    (commands,) = (block for block in blocks("sh", [ROOT / "docs/dsi.md"]) if "oodbench.predict" in block)
     assert predict.main(shlex.split(commands.partition("oodbench.predict")[2].replace("\\\n", ""))) == 0
     names = {}
-    for block in blocks("python"):
+    for block in blocks("python", but("shipping.md")):  # That page has a test of its own.
         exec(block, names)
     assert len(names["cells"]) > 0
     assert len(names["frame"]) == 40
     assert names["measures"].variation.shape == (64,)
 
 
-@pytest.mark.parametrize("text", blocks("toml"))
+@pytest.mark.parametrize("text", blocks("toml", but("datasets.md")), ids=lambda _: "")  # test_columns.py reads those.
 def test_the_sweep_files_plan(text, tmp_path):
     (tmp_path / "sweep.toml").write_text(text)
     assert plan_sweep(read_sweep(tmp_path / "sweep.toml"), read_data=False).jobs

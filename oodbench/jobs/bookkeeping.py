@@ -49,7 +49,7 @@ def _add_launch(launches: Launches, root: Path, plan: Plan, live: set[str]) -> s
     }
     rows = {name: Row.model_validate(row) for name, row in files.items() if name.startswith(f"{Row.prefix}-")}
     runs: dict[str, dict[str, Slot]] = {row.key: {} for row in rows.values()}
-    for job in plan.jobs:
+    for job in (job for job in plan.jobs if job.stage == "train"):
         for name in job.rows.keys() & rows.keys():
             runs[rows[name].key][job.key] = as_slot(*(job.spec[field] for field in Slot._fields))
     replaced = _replaced_runs(launches, list(rows.values()))

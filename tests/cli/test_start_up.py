@@ -22,7 +22,7 @@ def test_planning_and_reporting_import_no_torch():
 def test_a_backbone_s_name_is_remembered_but_a_wrong_one_is_still_refused(tmp_path):
     code = (
         "import contextlib, sys, oodbench.sweep\n"
-        "with contextlib.suppress(oodbench.errors.UserError):\n"
+        "with contextlib.suppress(oodbench.core.errors.UserError):\n"
         "    oodbench.sweep.main(['launch', 'demo', '--dry_run', '--cache_dir', sys.argv[1], '--set', sys.argv[2]])\n"
         "print('timm' in sys.modules)"
     )

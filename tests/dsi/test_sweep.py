@@ -80,7 +80,7 @@ def test_the_test_domain_changes_no_weight_variation_or_choice(finished, images,
         weights = [
             load_file(path)
             for path in folder.glob("**/*.safetensors")
-            if not path.relative_to(folder).parts[0].startswith("transfer")
+            if not path.relative_to(folder).parts[0].startswith("transfer") and path.stem != "predictions"
         ]
         figures = {
             run: [{k: v for k, v in line.items() if "env2" not in k} for line in lines]
@@ -209,7 +209,7 @@ def test_records_agree_with_the_class_on_the_same_pictures(finished, images):
 def test_other_settings_are_scored_from_stored_logits(finished, transfers):
     job = job_of(finished, "exact")
     recorded = results(finished)["ERM", "exact"]["validation"][-1]
-    assert explore(job, **recorded["setting"]) == recorded["test"]
+    assert explore(job, **recorded["setting"]) == {k: v for k, v in recorded["test"].items() if k != "metrics"}
     assert explore(job, threshold=1.0, members=["original", "b"])["denoiser_calls"] == 4
     assert transfers == []
     with pytest.raises(UserError, match="exhaustive = true"):

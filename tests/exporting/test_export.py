@@ -43,7 +43,7 @@ def test_the_manual_s_story_ends_in_onnxruntime_without_oodbench(tmp_path, monke
         _, _, module, *flags = shlex.split(line)
         name = module.removeprefix("oodbench.")
         assert commands[name].main(flags + smaller * (name == "sweep")) == 0
-    assert re.search(r"validation_domain selection\n.*alanced accuracy", capsys.readouterr().out)
+    assert "validation_domain selection, balanced accuracy" in capsys.readouterr().out
 
     (script,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     blocked = "import sys; sys.modules.update(dict.fromkeys(['oodbench', 'torch']))\n"

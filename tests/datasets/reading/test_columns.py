@@ -1,6 +1,8 @@
 """A CSV file's columns beyond path, domain and label, and files whose columns have other names."""
 
+import re
 import shutil
+import tomllib
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from PIL import Image
 
 from oodbench.core.errors import UserError
 from oodbench.datasets.base import TEST, TRAIN, UNUSED, VALIDATION
-from tests.helpers import dataset
+from tests.helpers import ROOT, dataset
 
 SIZE = 12
 
@@ -104,6 +106,11 @@ def write_jpegs(folder, names):
         Image.fromarray(pixels).save(folder / f"{name}.jpg")
 
 
+def options_in_the_manual(file_name):
+    blocks = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/datasets.md").read_text(), re.DOTALL)
+    return next(sweep["dataset_options"] for sweep in map(tomllib.loads, blocks) if sweep["datasets"] == [file_name])
+
+
 def test_a_file_laid_out_as_ham10000_s(tmp_path):
     names = [f"ISIC_{number:07}" for number in range(8)]
     write_jpegs(tmp_path / "HAM10000_images_part_1", names[:5])
@@ -113,8 +120,7 @@ def test_a_file_laid_out_as_ham10000_s(tmp_path):
         dx, source = ("bkl", "mel")[number // 2 % 2], ("rosendahl", "vidir_modern")[number // 4]
         lines.append(f"HAM_{number // 2:07},{name},{dx},histo,{'80.0' * (number > 0)},male,lower extremity,{source}")
     (path := tmp_path / "HAM10000_metadata").write_text("\n".join(lines))
-    template = [f"HAM10000_images_part_{part}/{{image_id}}.jpg" for part in (1, 2)]
-    contents = dataset(path, columns={"label": "dx", "domain": "dataset"}, path_template=template).load(0)
+    contents = dataset(path, **options_in_the_manual("HAM10000_metadata.csv")).load(0)
     assert contents.remarks == ["columns: path = image_id, domain = dataset, label = dx, subject = lesion_id"]
     assert [domain.bundles.tolist() for domain in contents.domains] == [[0, 0, 1, 1], [2, 2, 3, 3]]
 
@@ -126,13 +132,10 @@ def test_a_file_laid_out_as_fitzpatrick17k_s(tmp_path):
     for number, name in enumerate(names):
         lines.append(f"{name},{number % 7 or -1},2,acne,inflammatory,{('benign', 'malignant')[number % 2]},,,")
     (path := tmp_path / "fitzpatrick17k.csv").write_text("\n".join(lines))
-    options = {
-        "columns": {"domain": "fitzpatrick_scale", "label": "three_partition_label"},
-        "path_template": "images/{md5hash}.jpg",
-    }
+    options = options_in_the_manual("fitzpatrick17k.csv")
     with pytest.raises(UserError, match=r"line 16: there is no file .*skip_incomplete"):
-        dataset(path, **options).load(0)
-    contents = dataset(path, **options, skip_incomplete=True).load(0)
+        dataset(path, **options | {"skip_incomplete": False}).load(0)
+    contents = dataset(path, **options).load(0)
     assert [domain.name for domain in contents.domains] == ["-1", *"123456"]
     assert contents.classes == ["benign", "malignant"]
     assert [caution.text for caution in contents.cautions] == ["1 of the file's 15 rows were left out as incomplete"]

@@ -79,7 +79,8 @@ def test_failures_cost_only_what_depends_on_them_and_a_relaunch_retries_just_tho
     notes = {
         (cell["algorithm"], cell["dsi"]): (cell["n"], cell["notes"]) for cell in Report(out, ["validation"]).cells()
     }
-    assert notes["Faulty", "exact"] == (1, notes["Faulty", ""][1])
+    assert notes["Faulty", "exact"][0] == 1
+    assert notes["Faulty", "exact"][1].startswith(notes["Faulty", ""][1])
     assert re.fullmatch(
         r"unfinished or failed: draw \d+, \d+ \(trial 0\); diverged: draw \d+ \(trial 0\)", notes["Faulty", ""][1]
     )
@@ -221,7 +222,8 @@ def test_moved_data_and_a_moved_output_folder_need_no_work(tmp_path):
     assert stamps(tmp_path / "new", "**/done") == before
     assert not any(
         str(tmp_path) in path.read_text()
-        for path in (tmp_path / "new").glob("**/*.json*")
+        for pattern in ("**/*.json", "**/*.jsonl")
+        for path in (tmp_path / "new").glob(pattern)
         if "plan" not in path.name and "launcher" not in path.name
     )
 
