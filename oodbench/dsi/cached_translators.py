@@ -1,6 +1,7 @@
 """A cell's source models, with all that they make kept on disk. No classifier is involved, so all rows share it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oodbench.compute.clock import clock, device_name
 from oodbench.core import layout
 from oodbench.core.hashing import digest
 from oodbench.datasets.trial import TrialData
 from oodbench.diffusion.precision import denoiser_hardware
 from oodbench.diffusion.sampling import Translator, restored
+from oodbench.diffusion.weights import schedule_steps
 from oodbench.dsi.gate import reconstruction_errors
 from oodbench.dsi.logit_blocks import BLOCK_SIZE
 from oodbench.dsi.options import Options
+from oodbench.dsi.rates import CALL, Rates, note_rates, read_rates
 from oodbench.dsi.selected import load_translators
 from oodbench.dsi.transfer_cache import cached_transfers
 from oodbench.results.parts import Portion
@@ -44,7 +48,23 @@ class CachedTranslators:
         self._options, self._root, self._data = options, root, data
         self._versions = options.model_versions(root)
         self._hardware = denoiser_hardware(options.variant.denoiser, precision)
+        self._rates_folder = (
+            root / layout.TRANSFER_CACHE / digest([self._versions, options.variant.sampler.model_dump()])
+        )
         self.n_transferred = 0
+
+    def rates(self) -> Rates:
+        """As measured by whichever job made the transfers."""
+        return read_rates(self._rates_folder).get(device_name(), {})
+
+    @cached_property
+    def schedule_steps(self) -> list[int]:
+        """Of each source model. Empty for `exact`."""
+        denoiser = self._options.variant.denoiser
+        if denoiser.kind == "exact":
+            return []
+        base = getattr(denoiser, "pretrained", None)
+        return [schedule_steps(model, base) for model in self._options.model_folders(self._root).values()]
 
     def images(self, block: Block) -> Tensor:
         return as_floats(torch.from_numpy(block.portion.pixels(self._data)[block.indices]), self._hardware.device)
@@ -56,16 +76,27 @@ class CachedTranslators:
 
         def transfer(missing: Tensor) -> Tensor:
             self.n_transferred += len(missing)
-            return self._translators[source].transfer(images[missing], start_time)
+            translator = self._translators[source]
+            calls = translator.sampler.calls(start_time, *self.schedule_steps[source : source + 1])
+            with self._timing(calls * len(missing)):
+                return translator.transfer(images[missing], start_time)
 
         model = [self._versions[source], self._options.variant.sampler.model_dump(), start_time]
         return restored(self._cached(model, block, rows, transfer), images)
 
     def errors(self, block: Block, start_time: float) -> Tensor:
         def measure(missing: Tensor) -> Tensor:
-            return reconstruction_errors(self._translators, self.images(block)[missing], start_time)
+            translators, images = self._translators, self.images(block)[missing]
+            with self._timing(len(translators) * len(missing)):
+                return reconstruction_errors(translators, images, start_time)
 
         return self._cached(["errors", self._versions, start_time], block, None, measure)
+
+    @contextmanager
+    def _timing(self, calls: int) -> Iterator[None]:
+        started = clock()
+        yield
+        note_rates(self._rates_folder, {CALL: (clock() - started) / calls})
 
     def _cached(self, model: list[Any], block: Block, rows: Tensor | None, make: Callable[[Tensor], Tensor]) -> Tensor:
         data = self._data

@@ -14,6 +14,7 @@ from oodbench.dsi.cascade import Outcome, cascade
 from oodbench.dsi.gate import load_calibration
 from oodbench.dsi.logit_blocks import LogitBlock
 from oodbench.dsi.options import Options
+from oodbench.dsi.rates import CALL, PASS, read_rates
 from oodbench.dsi.settings import Cascade
 from oodbench.results.posthoc import Applied, read_applied
 from oodbench.results.tally import tally
@@ -29,6 +30,10 @@ class StoredLogits:
         self.blocks = lru_cache(_DOMAINS_IN_MEMORY)(self._read_blocks)
         self._calibration = cache(lambda: load_calibration(folders[0]))
         self._levels: dict[tuple[str, str], torch.Tensor] = {}
+        timed = read_rates(folders[0])
+        # Shards may have run on several kinds of device.
+        self.timed_on = max(timed, key=lambda device: len(timed[device]), default=None)
+        self._rates = timed.get(self.timed_on or "", {})
 
     def paths(self, name: str) -> list[Path]:
         paths = (path for folder in self.folders for path in folder.glob(f"{name}-*.safetensors"))
@@ -55,7 +60,7 @@ class StoredLogits:
         sources, variant = self.options.names, self.options.variant
         stated = getattr(variant.denoiser, "schedule_steps", 1000)
         schedules = self.blocks(names[0])[0].schedule_steps or [stated] * len(sources)
-        levels = torch.stack([self._levels[name, repr(setting)] for name in names]).sum(dim=0).tolist()
+        levels = self._ending_at(names, setting)
         calls = sum(
             sum(levels[level:]) * variant.sampler.calls(setting.start_times[level - 1], schedules[source])
             for level in setting.levels(sources)
@@ -66,6 +71,20 @@ class StoredLogits:
             "denoiser_calls": gate_calls + calls / sum(levels),
             "level_shares": [count / sum(levels) for count in levels],
         }
+
+    def seconds(self, names: Sequence[str], setting: Cascade) -> dict[str, float]:
+        """Per image, as if nothing were cached. Empty if the work was not timed."""
+        sources, levels = self.options.names, self._ending_at(names, setting)
+        transfers = len(setting.source_indices(sources)) * sum(sum(levels[level:]) for level in setting.levels(sources))
+        calls, rates = self.cost(names, setting)["denoiser_calls"], self._rates
+        if PASS not in rates or (calls and CALL not in rates):
+            return {}
+        total = (1 + transfers / sum(levels)) * rates[PASS] + calls * rates.get(CALL, 0)
+        return {"seconds_per_image": total, "base_seconds_per_image": rates[PASS]}
+
+    def _ending_at(self, names: Sequence[str], setting: Cascade) -> list[int]:
+        """How many images ended at each level."""
+        return torch.stack([self._levels[name, repr(setting)] for name in names]).sum(dim=0).tolist()
 
 
 def explore(job_folder: str | Path, rule: str | None = None, part: str = "test", **setting: Any) -> dict[str, Any]:

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from oodbench.compute import interruption
+from oodbench.compute.clock import clock
 from oodbench.compute.tensor_files import save_tensors, save_tree
 from oodbench.core import progress
 from oodbench.core.errors import UserError
 from oodbench.datasets.trial import TrialData
 from oodbench.diffusion.sampling import as_pixels, resized
-from oodbench.diffusion.weights import schedule_steps
 from oodbench.dsi.alignment import Head, head_path, outputs_of
 from oodbench.dsi.cached_translators import Block, CachedTranslators, blocks_of
 from oodbench.dsi.cascade import cascade
 from oodbench.dsi.gate import CALIBRATION_FILE, CALIBRATION_IMAGES, Errors, load_calibration
 from oodbench.dsi.logit_blocks import LogitBlock
 from oodbench.dsi.options import Options, samples_file
+from oodbench.dsi.rates import PASS, note_rates
 from oodbench.results.parts import Portion, portions
 from oodbench.results.posthoc import Member
 from oodbench.results.protocol import Protocol
@@ -104,13 +105,16 @@ class Transfers:
 
     def _logits(self, block: Block, part_size: int) -> LogitBlock:
         images, variant, sources = self._translators.images(block), self._variant, self._sources
+        classifier, started = self._classifier, clock()
+        original = _finite(classifier(images))
+        pass_seconds = (clock() - started) / len(images)
         result = LogitBlock(
             part_size,
             torch.from_numpy(block.indices),
             torch.from_numpy(self._data.labels(block.portion.env)[block.indices]),
-            _finite(self._classifier(images)),
+            original,
             errors={time: self._translators.errors(block, time) for time in self._calibration},
-            schedule_steps=self._schedule_steps,
+            schedule_steps=self._translators.schedule_steps,
         )
 
         @cache
@@ -133,14 +137,8 @@ class Transfers:
         for setting in sorted(self._settings, key=lambda setting: -setting.threshold):
             atypical = result.atypical(setting, sources, lambda: self._calibration)
             cascade(result.original, transferred, setting, sources, atypical)
+        note_rates(self._folder, {PASS: pass_seconds} | self._translators.rates())
         return result
-
-    @cached_property
-    def _schedule_steps(self) -> list[int]:
-        if self._variant.denoiser.kind == "exact":
-            return []
-        base = getattr(self._variant.denoiser, "pretrained", None)
-        return [schedule_steps(model, base) for model in self._options.model_folders(self._root).values()]
 
     def _save_samples(self, block: Block, logits: LogitBlock) -> None:
         """The first test images that were transferred, for the figures. It makes no new transfer."""

@@ -18,7 +18,6 @@ from oodbench.datasets.trial import TrialData
 from oodbench.posthoc.base import Fitted, Method
 from oodbench.posthoc.images import Images, Source
 from oodbench.posthoc.passes import Passes
-from oodbench.posthoc.stopwatch import device_name
 from oodbench.results.metrics import METRICS
 from oodbench.results.parts import LEAVE_ONE_OUT, Portion, portions
 from oodbench.results.posthoc import COST_FIELDS, COSTS, Member, Scores, Tried, best_on
@@ -50,6 +49,7 @@ class Application:
         self._folds, self._settings = folds, kind.settings(folds[0].options)
         self._predictions = PredictionSet()
         self._fitted: Fitted = {}
+        self._timed_on: str | None = None
         self.tried = [Tried(setting.model_dump(), {}) for setting in self._settings]
 
     def run(self) -> Method:
@@ -60,6 +60,7 @@ class Application:
         for tuning_part in own.parts.keys() - {"test"}:
             self._tune(method, tuning_part, own.parts[tuning_part])
         self._test(method, own.parts["test"], best_on(tuning_part, self._metric, self.tried))
+        self._timed_on = method.timed_on()
         return method
 
     def write(self, folder: Path) -> None:
@@ -70,7 +71,7 @@ class Application:
         if self._kind.fit is not Method.fit:
             save_tree(folder / FITTED, self._fitted)
         costs = [tried.test.model_dump(include=set(COST_FIELDS)) for tried in self.tried]
-        write_json(folder / COSTS, {"device": device_name(), "settings": costs})
+        write_json(folder / COSTS, {"device": self._timed_on, "settings": costs})
 
     def _prepared(self, fold: Fold) -> Method:
         method = self._kind(self._root, fold.members, fold.options)

@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
+from oodbench.compute.clock import device_name
 from oodbench.core.deferred import torch
 from oodbench.core.errors import UserError
 from oodbench.core.hashing import digest
@@ -85,6 +86,9 @@ class Method:
     def figures(self, images: Sequence[Images], setting: Any) -> dict[str, Any]:
         """Further fields of `Scores` for these images, whose logits have been asked for."""
         return {}
+
+    def timed_on(self) -> str | None:
+        return device_name()
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Further keys for the job's record, and for its entry in `models`."""

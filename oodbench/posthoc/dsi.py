@@ -44,7 +44,12 @@ class DSI(Method):
         return self._stored.outcome(images.name, setting).logits
 
     def figures(self, images: Sequence[Images], setting: Cascade) -> dict[str, Any]:
-        return self._stored.cost([some.name for some in images], setting)
+        names = [some.name for some in images]
+        is_test = all(some.portion and some.portion.part == "test" for some in images)
+        return self._stored.cost(names, setting) | (self._stored.seconds(names, setting) if is_test else {})
+
+    def timed_on(self) -> str | None:
+        return self._stored.timed_on
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         options, folder = self._stored.options, self._stored.folders[0].relative_to(self.root)

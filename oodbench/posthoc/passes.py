@@ -11,11 +11,12 @@ import numpy as np
 from filelock import FileLock
 
 from oodbench.compute import interruption
+from oodbench.compute.clock import clock, device_name
 from oodbench.core.deferred import torch
 from oodbench.core.hashing import digest
 from oodbench.datasets.trial import TrialData
 from oodbench.posthoc.images import PLAIN, Images, Outputs, View
-from oodbench.posthoc.stopwatch import Stopwatch, clock, device_name
+from oodbench.posthoc.stopwatch import Stopwatch
 from oodbench.results.posthoc import Member
 from oodbench.results.protocol import network_of
 

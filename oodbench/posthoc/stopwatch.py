@@ -1,22 +1,9 @@
 """Timing a method as if nothing were cached."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from oodbench.core.deferred import torch
-
-
-def clock() -> float:
-    """Seconds on a GPU. On a CPU core-seconds, which other jobs on the machine hardly disturb."""
-    if not torch.cuda.is_available():
-        return time.process_time()
-    torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def device_name() -> str:
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+from oodbench.compute.clock import clock
 
 
 class Stopwatch:
