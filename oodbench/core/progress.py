@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator
 
-from tqdm import tqdm
-
 listeners: list[Callable[[float], None]] = []
 
 
 def count(description: str, stop: int, start: int = 0) -> Iterator[int]:
+    from tqdm import tqdm  # Every command imports this file, and most show no bar.
+
     for position in tqdm(range(start, stop), description, total=stop, initial=start, disable=None):
         yield position
         for listener in listeners:

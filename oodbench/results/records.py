@@ -143,7 +143,10 @@ def _read_lines(path: Path) -> tuple[list[dict[str, Any]], bool]:
 
 
 def _checkpoint(record: dict[str, Any]) -> Checkpoint:
-    return Checkpoint(record["step"], {key: value for key, value in record.items() if key not in _HEADER_KEYS})
+    values = record.copy()
+    for key in _HEADER_KEYS:
+        values.pop(key, None)
+    return Checkpoint(record["step"], values)
 
 
 def check_version(record: dict[str, Any], path: Path) -> None:

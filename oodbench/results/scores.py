@@ -20,13 +20,13 @@ def value_of(
 
     A domain whose split is empty has no record and is skipped. Accuracy needs no predictions.
     """
-    recorded = [env for env in envs if f"env{env}_{part}_acc" in checkpoint.values]
-    if not recorded:
+    accuracies = {env: own for env in envs if (own := checkpoint.values.get(f"env{env}_{part}_acc")) is not None}
+    if not accuracies:
         return math.nan
     if metric == "accuracy":
-        return sum([checkpoint.accuracy(env, part) for env in recorded]) / len(recorded)
+        return sum(accuracies.values()) / len(accuracies)
     assert predictions is not None
-    splits = [predictions.get(split_name(env, part), checkpoint.step) for env in recorded]
+    splits = [predictions.get(split_name(env, part), checkpoint.step) for env in accuracies]
     return METRICS[metric](Predictions.pooled(splits))
 
 

@@ -1,6 +1,7 @@
 """DomainBed's leave-one-domain-out cross-validation."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from oodbench.results.metrics import METRICS
@@ -22,19 +23,20 @@ from oodbench.results.scores import run_value
 )
 def leave_one_out(runs: Sequence[Run], target: int | None, settings: RuleSettings) -> list[Candidate]:
     """The score is the mean, over training domains, of the metric of the runs that also held that domain out."""
-    sign, unseen = METRICS[settings.metric].sign, {}
+    sign = METRICS[settings.metric].sign
+    unseen: dict[tuple[object, int], dict[int, float]] = defaultdict(dict)
     for run in (run for run in runs if run.slot.auxiliary):
         (other,) = set(run.slot.test_envs) - {target}
-        for checkpoint in run.checkpoints:
-            unseen[draw_of(run), checkpoint.step, other] = sign * run_value(
-                settings.metric, run, checkpoint, [other], "in"
-            )
+        unseen[draw_of(run), other] |= {
+            checkpoint.step: sign * run_value(settings.metric, run, checkpoint, [other], "in")
+            for checkpoint in run.checkpoints
+        }
     scored = []
     for run in (run for run in runs if not run.slot.auxiliary):
-        for checkpoint in run.checkpoints:
-            keys = [(draw_of(run), checkpoint.step, env) for env in run.slot.train_envs]
-            if all(key in unseen for key in keys) and (own := [unseen[k] for k in keys if not math.isnan(unseen[k])]):
-                scored.append(Candidate(run, checkpoint, sum(own) / len(own)))
+        curves = [unseen[draw_of(run), env] for env in run.slot.train_envs]
+        for checkpoint in (own for own in run.checkpoints if all(own.step in curve for curve in curves)):
+            if values := [curve[checkpoint.step] for curve in curves if not math.isnan(curve[checkpoint.step])]:
+                scored.append(Candidate(run, checkpoint, sum(values) / len(values)))
     return scored
 
 
