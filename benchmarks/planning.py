@@ -29,7 +29,7 @@ def _measure(scratch: Path, n_hparams: int) -> None:
     for number in range(4 * 2 * 5):
         path = scratch / f"data/domain{number % 4}/class{number // 4 % 2}/{number}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (8, 8)).save(path)
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(path)
     file, out = scratch / "sweep.toml", scratch / "out"
     file.write_text(
         f"datasets = ['{scratch / 'data'}']\nalgorithms = {ALGORITHMS}\nn_trials = 5\nn_hparams = {n_hparams}\n"

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from oodbench.algorithms import assembly, compatibility, optimisation, state
@@ -301,6 +301,7 @@ def space_for(kind: type[Algorithm], dataset: Dataset, tuning: str = "full") -> 
     return kind.search_space(dataset)
 
 
+@cache
 def _domainbed_habit(cls: type[Algorithm]) -> str | None:
     """What a class ported from DomainBed defines that would fail in a job, or be silently ignored."""
     if cls.update is not Algorithm.update:

@@ -15,9 +15,10 @@ class Settings(BaseModel):
     @classmethod
     def _reject_unknown_keys(cls, values: Any) -> Any:
         values = cls._gather(values) if isinstance(values, dict) else values
+        fields = cls.model_fields
         for key in values if isinstance(values, Mapping) else ():
-            if key not in cls.model_fields:
-                raise ValueError(unknown("key", key, cls.model_fields))
+            if key not in fields:
+                raise ValueError(unknown("key", key, fields))
         return values
 
     @classmethod

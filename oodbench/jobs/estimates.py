@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+from oodbench.core.memory import collector_paused
 from oodbench.datasets import DatasetRef, open_dataset
 from oodbench.jobs.graph import Job
 from oodbench.jobs.planner import plan_sweep
@@ -9,6 +10,7 @@ from oodbench.jobs.stages import STAGES
 from oodbench.jobs.sweep_file import Sweep
 
 
+@collector_paused()
 def dry_run(sweep: Sweep) -> str:
     jobs = plan_sweep(sweep, read_data=False).jobs
     refs = {job.data["ref"]["name"]: job.data["ref"] for job in jobs}

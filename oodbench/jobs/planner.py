@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from oodbench.core.errors import UserError, unknown
+from oodbench.core.memory import collector_paused
 from oodbench.core.plugins import load_plugins
 from oodbench.datasets import DATASETS
 from oodbench.jobs.graph import Job, Plan, Runtime
@@ -23,7 +24,7 @@ MAX_JOBS = 200_000
 
 def plan_sweep(sweep: Sweep, read_data: bool = True) -> Plan:
     """It reads the output folder, and writes nothing there."""
-    with recalling_plugins(sweep.folder), spotting_misplaced_keys():
+    with recalling_plugins(sweep.folder), spotting_misplaced_keys(), collector_paused():
         return _plan(sweep, read_data)
 
 

@@ -9,6 +9,8 @@ from oodbench.reports.tables.captions import for_rows
 from oodbench.results.recipes import Recipe
 from oodbench.results.records import Run
 
+_OF_A_ZERO_SHOT_MODEL = ("backbone", "prompts", "class_names")
+
 
 def unequal_hparams(sheet: Sheet) -> list[str]:
     """One note for each setting that some row holds at a value which another does not."""
@@ -21,6 +23,8 @@ def unequal_hparams(sheet: Sheet) -> list[str]:
     for name in dict.fromkeys([*PHOTO_HPARAMS, "steps", *sorted(stated)]):
         own = {}
         for row, runs in settings.items():
+            if algorithms[row] == "ZeroShot" and name not in _OF_A_ZERO_SHOT_MODEL:
+                continue
             if values := {str(run[name]) for run in runs if name in run}:
                 is_stated = name in sheet.recipes[row].search or name in sheet.recipes[row].grid
                 own[row] = _varied(sheet.recipes[row], name) if is_stated or len(values) > 1 else values.pop()

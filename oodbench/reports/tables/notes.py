@@ -188,7 +188,7 @@ def written_settings(settings: Mapping[str, Any]) -> str:
     def text(value: Any) -> str:
         if isinstance(value, list):
             return f"[{', '.join(map(text, value))}]"
-        return f"{value:g}" if isinstance(value, float) else str(value)
+        return f"{value:g}" if isinstance(value, float) else "unset" if value is None else str(value)
 
     return ", ".join(f"{name} {text(value)}" for name, value in settings.items())
 

@@ -193,7 +193,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(images, tmp_path, small_disk)
 def test_half_written_files_are_left_out_and_redone(images, tmp_path):
     sweep = tiny_sweep(images, tmp_path, dsi=EXACT)
     plan = run_here(sweep)
-    expected, table = records(tmp_path), Report(tmp_path).render()
+    expected, table = records(tmp_path), Report(tmp_path).render("json")
     first, second, third = (tmp_path / job.key for job in plan.jobs if job.stage == "train")
     os.truncate(first / layout.RESULTS, (first / layout.RESULTS).stat().st_size - 50)
     (second / layout.DONE).unlink()
@@ -201,7 +201,7 @@ def test_half_written_files_are_left_out_and_redone(images, tmp_path):
     assert [cell["n"] for cell in Report(tmp_path, ["validation"]).cells()] == [0, 0, 1] * 2
     assert "train 1 done, 2 pending" in summary(tmp_path)
     run_here(sweep)
-    assert (records(tmp_path), Report(tmp_path).render()) == (expected, table)
+    assert (records(tmp_path), Report(tmp_path).render("json")) == (expected, table)
 
     for path in third.glob("step*"):
         os.truncate(path, 1000)
