@@ -9,7 +9,7 @@ ADAM_LIKE = (
 """The optimisers that have two betas."""
 OPTIMIZERS = (
     *ADAM_LIKE,
-    *("adadelta", "adagrad", "adan", "adanw", "lars", "madgrad", "rmsprop", "rmsproptf"),
+    *("adadelta", "adan", "adanw", "lars", "madgrad", "rmsprop", "rmsproptf"),
     *("sgd", "momentum", "sgdp", "sgdw"),
 )
 """Timm's names. Listing them here lets planning check one without importing timm."""
