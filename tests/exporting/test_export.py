@@ -70,6 +70,7 @@ def finished(images, tmp_path_factory):
 @pytest.mark.parametrize("flags", [["--row=lora", "--posthoc=soup"], ["--row=folded", "--posthoc=both"]])
 def test_merged_and_averaged_models_give_predict_s_probabilities(flags, finished, images, tmp_path, capsys):
     export.main(["--input_dir", str(finished), *flags, "--output_dir", str(tmp_path)])
+    capsys.readouterr()
     predict.main(["--input_dir", str(finished), *flags, "--images", str(images / "a/dog")])
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     pixels = np.stack([Image.open(images / "a/dog" / row["path"]).resize((8, 8), Image.BILINEAR) for row in rows])
