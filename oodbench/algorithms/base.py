@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from oodbench.algorithms import assembly, compatibility, optimisation, state
@@ -301,12 +301,11 @@ def space_for(kind: type[Algorithm], dataset: Dataset, tuning: str = "full") -> 
     return kind.search_space(dataset)
 
 
-@cache
 def _domainbed_habit(cls: type[Algorithm]) -> str | None:
     """What a class ported from DomainBed defines that would fail in a job, or be silently ignored."""
     if cls.update is not Algorithm.update:
         return "overrides update(); write objective(self, batch) or train_step(self, batch) instead"
-    if "input_shape" in inspect.signature(cls.__init__).parameters:
+    if cls.__init__ is not Algorithm.__init__ and "input_shape" in inspect.signature(cls.__init__).parameters:
         return "has DomainBed's __init__(); create its modules in build(self) instead"
     if hasattr(cls, "predict") and cls.forward is Algorithm.forward and cls.infer is Algorithm.infer:
         return "defines predict(), which evaluation never calls; return features and logits from infer(self, x)"
