@@ -1,12 +1,12 @@
 """Turn the records in a folder, oodbench's or DomainBed's, into tables and figures."""
 
-import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from oodbench import cli
 from oodbench.core.files import write_text
+from oodbench.core.memory import collector_paused
 from oodbench.reports.report import FORMATS, Report
 from oodbench.results.metrics import METRICS
 
@@ -74,5 +74,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    gc.disable()  # Records make no cycles, and scanning them again and again takes a third of the time.
-    cli.run(main)
+    with collector_paused():
+        cli.run(main)

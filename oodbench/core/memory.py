@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes no cycles. Scanning a large plan's jobs again and again would double its time."""
+    """For work that makes no cycles. Scanning many jobs or records again and again is much of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -20,9 +20,6 @@ class Candidate(NamedTuple):
     score: float
     """More is better, whichever way the metric runs."""
 
-    def test_accuracy(self, target: int) -> float:
-        return self.checkpoint.accuracy(target, "in")
-
     def test_value(self, metric: str, target: int | None) -> float:
         """On the scored split of the test domain. With none, on the training domains' held-out splits."""
         if target is None:
