@@ -1,6 +1,5 @@
-"""The manual's examples run, and its lists are complete."""
+"""The manual's plug-ins and Python examples run."""
 
-import re
 import shlex
 import shutil
 import subprocess
@@ -8,30 +7,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import pytest
-
-from oodbench import predict, sweep
-from oodbench.algorithms import ALGORITHMS
-from oodbench.datasets import DATASETS
-from oodbench.jobs import Sweep, read_sweep
+from oodbench import predict
+from oodbench.jobs import read_sweep
 from oodbench.jobs.planner import plan_sweep
 from oodbench.reports import Report
-from tests.algorithms.toy import BUILT_IN
+from tests.docs.manual import blocks, but
 from tests.helpers import ROOT, TINY, run_command, run_here, write_toml
-
-PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(language, pages=PAGES):
-    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
-
-
-def but(name):
-    return [path for path in PAGES if path.name != name]
-
-
-def page(name):
-    return (ROOT / "docs" / name).read_text()
 
 
 def test_the_plug_in_commands_run(images, tmp_path):
@@ -88,36 +69,3 @@ def test_the_python_examples_run(images, tmp_path, monkeypatch):
     assert len(names["cells"]) > 0
     assert len(names["frame"]) == 40
     assert names["measures"].variation.shape == (64,)
-
-
-@pytest.mark.parametrize("text", blocks("toml", but("datasets.md")), ids=lambda _: "")  # test_columns.py reads those.
-def test_the_sweep_files_plan(text, tmp_path):
-    (tmp_path / "sweep.toml").write_text(text)
-    assert plan_sweep(read_sweep(tmp_path / "sweep.toml"), read_data=False).jobs
-
-
-@pytest.mark.parametrize(
-    "line", [line for block in blocks("sh") for line in block.splitlines() if "oodbench.sweep" in line]
-)
-def test_the_sweep_commands_parse(line):
-    assert sweep._parser().parse(shlex.split(line, comments=True)[3:]).command in sweep.COMMANDS
-
-
-def test_every_algorithm_hyperparameter_dataset_and_key_is_listed():
-    for name in BUILT_IN:
-        (row,) = (line for line in page("algorithms.md").splitlines() if re.match(rf"\|[^|]*\b{name}\b", line))
-        assert all(f"`{key}`" in row or (name == "IB_IRM" and "irm" in key) for key in ALGORITHMS[name].space), name
-    built_in = [name for name in DATASETS if not name.startswith("CdSprites")]
-    assert [name for name in built_in if f"`{name}`" not in page("built-in-datasets.md")] == []
-    assert [key for key in Sweep.model_fields if not re.search(rf"[`\[]{key}\b", page("sweeps.md"))] == []
-
-
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
-def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
-    assert [target for target in targets if not (path.parent / target).exists()] == []
-
-
-@pytest.mark.parametrize("folder", sorted(ROOT.glob("results/published/*")), ids=lambda folder: folder.name)
-def test_the_published_tables_follow_from_the_published_records(folder):
-    assert Report(folder).render("markdown", with_details=True) == (folder / "tables.md").read_text()
