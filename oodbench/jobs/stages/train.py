@@ -10,8 +10,8 @@ from oodbench.core.plugins import code_version
 from oodbench.datasets import Dataset
 from oodbench.hparams import Hparams
 from oodbench.jobs.graph import Job
+from oodbench.jobs.planning.checks import check_run
 from oodbench.jobs.planning.holdouts import Holdout
-from oodbench.jobs.planning.networks import check_network
 from oodbench.jobs.planning.row_plan import RowPlan
 from oodbench.jobs.planning.trial_plan import PlannedRun, TrialPlan
 from oodbench.jobs.stages.base import Stage, Work, refuse_changed
@@ -34,7 +34,7 @@ from oodbench.training.spec import (
     domains_per_step,
     reads_features,
 )
-from oodbench.training.tracking import TrackedRun, check_installed
+from oodbench.training.tracking import TrackedRun
 
 _NOT_IN_THE_ID = {"protocol", "hparams", "keep", "keeps_picks", "delta", "metric"}
 """The first two enter it in a shorter form. The others decide what is kept and shown, not what is trained."""
@@ -83,9 +83,7 @@ class Train(Stage[TrainSpec]):
         if (sampled := domains_per_step(hparams, len(holdout.train_envs))) < len(holdout.train_envs):
             hparams = hparams | {"domains_per_step": sampled}  # An automatic choice, too, shows in the id.
         adapts = sweep.task == "domain_adaptation" and row_plan.kind.uses_unlabeled
-        row_plan.kind.check(hparams, len(holdout.train_envs) + len(holdout.test_envs) * adapts)
-        check_network(row_plan, hparams, trial.trial_seed)
-        check_installed(sweep.tracking)
+        check_run(row_plan, hparams, len(holdout.train_envs) + len(holdout.test_envs) * adapts, trial.trial_seed)
         if seed is None:
             # An algorithm and its SWAD version share a seed, so that they are compared on the same batches.
             key = (plan.dataset.name, algorithm.removesuffix(SWAD_SUFFIX), holdout.test_envs, draw, trial.trial_seed)

@@ -1,4 +1,4 @@
-"""The checks of a run's network that need its dataset, its length or its backbone's outline."""
+"""What planning checks of a run: its algorithm's demands, and its network against its dataset and length."""
 
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -12,18 +12,21 @@ from oodbench.jobs.planning.row_plan import RowPlan
 from oodbench.networks import check_backbone, has_frozen_backbone
 from oodbench.networks.outline import outline
 from oodbench.networks.prompts import prompts_by_class
+from oodbench.training.tracking import check_installed
 
 _checked: WeakKeyDictionary[RowPlan, set[tuple]] = WeakKeyDictionary()
 
 
-def check_network(row_plan: RowPlan, hparams: Hparams, trial_seed: int) -> None:
-    """Each set of values is checked once, for the first holdout that trains with it."""
-    if (values := tuple(hparams.items())) not in (checked := _checked.setdefault(row_plan, set())):
-        _check(row_plan, hparams, trial_seed)
+def check_run(row_plan: RowPlan, hparams: Hparams, n_domains: int, trial_seed: int) -> None:
+    """Each set of values is checked once, for the first holdout that trains with it on so many domains."""
+    if (values := (n_domains, *hparams.items())) not in (checked := _checked.setdefault(row_plan, set())):
+        row_plan.kind.check(hparams, n_domains)
+        _check_network(row_plan, hparams, trial_seed)
+        check_installed(row_plan.plan.sweep.tracking)
         checked.add(values)
 
 
-def _check(row_plan: RowPlan, hparams: Hparams, trial_seed: int) -> None:
+def _check_network(row_plan: RowPlan, hparams: Hparams, trial_seed: int) -> None:
     plan, kind = row_plan.plan, row_plan.kind
     steps = row_plan.steps or plan.sweep.steps or plan.dataset.steps
     if hparams.get("tuning") == "lp_ft" and hparams["probe_steps"] >= steps:
