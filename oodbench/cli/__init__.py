@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from oodbench.compute.interruption import Interrupted
 from oodbench.core.errors import UserError, unknown
+from oodbench.core.memory import spare_lasting_objects
 from oodbench.core.progress import show_log
 
 
@@ -42,6 +43,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 def run(main: Callable[[], int]) -> NoReturn:
     show_log()
+    spare_lasting_objects()
     try:
         sys.exit(main())
     except (UserError, OSError) as error:

@@ -1,5 +1,6 @@
 """Python's garbage collector, around work that makes many lasting objects."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,3 +16,10 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def spare_lasting_objects() -> None:
+    """For oodbench's own processes. Scanning torch's objects, during its import and at exit, takes over a second."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 100 * old)
+    atexit.register(gc.freeze)

@@ -107,6 +107,13 @@ class ImageCache:
             if self._is_writable:
                 write_text(checked, "")
 
+    def read(self, domain: Domain, indices: np.ndarray, sides: Sequence[int]) -> list[np.ndarray]:
+        """Stores nothing, but uses what is stored."""
+        paths = [self._path(domain, side) for side in sides]
+        if all(path.exists() for path in paths):
+            return [np.load(path, mmap_mode="r")[indices] for path in paths]
+        return self.decode(domain, indices, sides)
+
     def decode(self, domain: Domain, indices: np.ndarray, sides: Sequence[int]) -> list[np.ndarray]:
         views = [np.empty((len(indices), side, side, self._channels), np.uint8) for side in sides]
 

@@ -98,14 +98,14 @@ class FeatureCache:
 
     @torch.no_grad()
     def _embed(self, env: int, indices: np.ndarray, views: list[int]) -> np.ndarray:
-        """[view, image, feature]. Each file is decoded once for all the views, without the image cache."""
+        """[view, image, feature]. A file that the image cache lacks is decoded once for all the views."""
         domain, side, device = self._data.contents.domains[env], self._data.dataset.image_size, self._hardware.device
         side_of = {view: side if view == PLAIN_VIEW else augmentation_side(domain, side) for view in views}
         sides, cache, embedded = list(set(side_of.values())), self._data.cache, []
         size = _GPU_BATCH if device.type == "cuda" else _CPU_BATCH
         batches = np.split(indices, range(size, len(indices), size))
         for rows, decoded in zip(
-            batches, prefetched(lambda rows: cache.decode(domain, rows, sides), batches), strict=True
+            batches, prefetched(lambda rows: cache.read(domain, rows, sides), batches), strict=True
         ):
             of_views = []
             for view in views:

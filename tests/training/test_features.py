@@ -10,6 +10,7 @@ import torch
 from oodbench import train
 from oodbench.compute import interruption
 from oodbench.core import layout, progress
+from oodbench.datasets.cache import ImageCache
 from oodbench.datasets.trial import TrialData
 from oodbench.jobs.planner import plan_sweep
 from oodbench.jobs.stages import features as stage
@@ -69,6 +70,14 @@ def test_each_view_is_embedded_once_for_all_runs_and_sweeps(images, tmp_path, em
     assert sum(embedded) == IMAGES + 3 * 80
     views = [np.load(path) for path in tmp_path.glob("cache/features/*/*/*.npy")]
     assert len({view.tobytes() for view in views}) == len(views) >= 3 + 2 * 2
+
+
+def test_images_that_are_already_cached_are_not_decoded_again(images, tmp_path, monkeypatch):
+    run_here(frozen_sweep(images, tmp_path / "decoded", "out"))
+    run_here(frozen_sweep(images, tmp_path, "fine-tuned", {"tuning": "full"}, steps=1))
+    monkeypatch.delattr(ImageCache, "decode")
+    run_here(frozen_sweep(images, tmp_path, "out"))
+    assert records(tmp_path / "out") == records(tmp_path / "decoded/out")
 
 
 def test_other_pixels_or_another_precision_are_embedded_anew(tmp_path, embedded):

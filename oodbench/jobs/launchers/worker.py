@@ -15,6 +15,7 @@ from typing import Any
 
 from oodbench.compute import interruption
 from oodbench.core import progress
+from oodbench.core.memory import spare_lasting_objects
 from oodbench.jobs.execution import execute_logged
 from oodbench.jobs.graph import Job, Runtime
 
@@ -23,6 +24,7 @@ _SECONDS_BETWEEN_REPORTS = 0.5
 
 def main() -> None:
     progress.show_log()
+    spare_lasting_objects()
     interruption.stop_on(signal.SIGTERM)
     requests_file, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
