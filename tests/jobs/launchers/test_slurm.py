@@ -70,6 +70,15 @@ def test_a_full_graph_gives_the_local_tables(images, tmp_path):
     assert_equals_a_local_launch(file, tmp_path)
 
 
+def test_halving_prunes_the_draws_that_it_prunes_locally(images, tmp_path):
+    values = {"test_envs": [0], "n_hparams": 4, "steps": 9, "checkpoint_freq": 2, "selection": ["validation"]}
+    file = sweep_file(images, tmp_path, {"train": {"pack": 2}}, **values, prune="halving")
+    launch(file)
+    wait_for(lambda: not queue(), 400)
+    assert "halving 1 done train 1 done, 3 pruned" in summary(tmp_path / "out")
+    assert_equals_a_local_launch(file, tmp_path)
+
+
 @pytest.mark.parametrize("how", ["time limit warning", "requeue from outside"])
 def test_a_job_requeued_in_mid_training_resumes_exactly(how, images, tmp_path, faults):
     (faults / "slow").touch()
