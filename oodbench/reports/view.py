@@ -1,7 +1,7 @@
 """A sheet as one table shows it: under one rule, in one metric."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from oodbench.reports.cells import Cell, Column, Outcome
 from oodbench.reports.comparisons import Difference, difference
 from oodbench.reports.sheets import Sheet
+from oodbench.results.metrics import METRICS
 
 IMBALANCE = 2
 """Test classes are imbalanced when the largest has more than this many times the images of the smallest."""
@@ -46,11 +47,18 @@ class View:
     def outcomes(self, line: Line) -> list[Outcome]:
         return [outcome for cell in self.cells(line) for outcome in cell.outcomes.values()]
 
-    def difference(self, line: Line, base: Line, column: Column | None = None) -> Difference | None:
+    def difference(
+        self, line: Line, base: Line, column: Column | None = None, base_rule: str | None = None
+    ) -> Difference | None:
         """In one column, or else in the average of them all."""
-        columns = [column] if column else self.sheet.columns
-        found = difference(*([self.cell(own, column) for column in columns] for own in (line, base)))
+        columns, base_view = [column] if column else self.sheet.columns, replace(self, rule=base_rule or self.rule)
+        found = difference([self.cell(line, own) for own in columns], [base_view.cell(base, own) for own in columns])
         return found._replace(incomplete=True) if found and len(columns) > 1 and self.sheet.absent_targets else found
+
+    def gain(self, line: Line, base: Line, base_rule: str | None = None) -> Difference | None:
+        """The average difference, positive where `line` is the better one."""
+        found = self.difference(line, base, base_rule=base_rule)
+        return found and found._replace(mean=METRICS[self.metric].sign * found.mean + 0.0)
 
     def against_baseline(self, line: Line, column: Column | None = None) -> Difference | None:
         if self.baseline is None or line == Line(self.baseline):

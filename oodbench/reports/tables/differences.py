@@ -6,7 +6,7 @@ from oodbench.reports.cells import Column
 from oodbench.reports.comparisons import Difference
 from oodbench.reports.tables import captions
 from oodbench.reports.tables.accuracy import title
-from oodbench.reports.tables.estimates import INCOMPLETE, MISSING, written, written_difference, written_interval
+from oodbench.reports.tables.estimates import INCOMPLETE, MISSING, gain_entries, written_difference
 from oodbench.reports.tables.table import Table
 from oodbench.reports.view import Line, View
 from oodbench.results.metrics import METRICS
@@ -33,8 +33,7 @@ def posthoc_table(view: View) -> Table | None:
     sign, lines = METRICS[view.metric].sign, [line for line in view.lines if line.variant]
     if not lines:
         return None
-    differences = (view.difference(line, Line(line.row)) for line in lines)
-    gains = [found and found._replace(mean=sign * found.mean + 0.0) for found in differences]
+    gains = [view.gain(line, Line(line.row)) for line in lines]
     subject = f"Each method's {'gain' if sign > 0 else 'decrease'} from the picked model alone"
     subject += ", averaged over the test domains" * (len(view.sheet.columns) > 1)
     remarks = [*captions.describe_intervals(gains), "A method helps only if its whole interval is above zero."]
@@ -43,12 +42,8 @@ def posthoc_table(view: View) -> Table | None:
     header = ["Method", "Gain", "95% interval", "ms per image", "Model alone, ms", "Verdict"]
     table = Table(f"{title(view)}, post-hoc methods", caption, header)
     for line, gain in zip(lines, gains, strict=True):
-        figures = [MISSING, MISSING]
-        if gain:
-            mean = written(gain.mean, view.metric, signed=True) + INCOMPLETE * gain.incomplete
-            figures = [mean, written_interval(gain, view.metric)]
         costs = (_cost(view, line, field) for field in ("seconds_per_image", "base_seconds_per_image"))
-        table.add(captions.line_label(view, line), *figures, *costs, _verdict(gain))
+        table.add(captions.line_label(view, line), *gain_entries(gain, view.metric), *costs, _verdict(gain))
     return _explained(table)
 
 

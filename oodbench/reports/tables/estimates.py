@@ -49,6 +49,13 @@ def written_difference(difference: Difference | None, metric: str) -> str:
     return f"{mean} {written_interval(difference, metric)}" if difference.limits else mean
 
 
+def gain_entries(gain: Difference | None, metric: str) -> tuple[str, str]:
+    """For the columns "Gain" and "95% interval"."""
+    if gain is None:
+        return MISSING, MISSING
+    return written(gain.mean, metric, signed=True) + INCOMPLETE * gain.incomplete, written_interval(gain, metric)
+
+
 class Estimate(NamedTuple):
     """One number of a table."""
 

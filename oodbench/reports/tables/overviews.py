@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from oodbench.networks import SMALL_CNNS
 from oodbench.reports.sheets import POOLED, Sheet
 from oodbench.reports.tables import captions
-from oodbench.reports.tables.estimates import INCOMPLETE, MISSING, Estimate, SpreadName, line_estimates, written
+from oodbench.reports.tables.estimates import INCOMPLETE, MISSING, Estimate, SpreadName, gain_entries, line_estimates
 from oodbench.reports.tables.notes import gap_notes, table_notes
 from oodbench.reports.tables.table import Table
 from oodbench.reports.view import Line, View
@@ -18,17 +18,18 @@ def pooled_table(views: Sequence[View], spread: SpreadName) -> Table:
     caption = captions.describe_figures(views[0], [cell for view in views for cell in view.cells(pool)], spread)
     caption += f" Each rule picks among all checkpoints of {', '.join(sheet.rows)}. "
     caption += " ".join(f"{view.rule}: {captions.describe_rule(sheet, view.rule)}." for view in views)
+    gains = {view.rule: view.gain(pool, pool, base_rule="validation") for view in views if view.rule != "validation"}
+    caption = " ".join([caption, "Gain is over validation.", *captions.describe_intervals(gains.values())])
     shown = [*map(sheet.label, sheet.columns), *["Avg"] * (len(sheet.columns) > 1)]
-    table = Table(f"{sheet.title}: the rules compared, algorithms pooled", caption, ["Rule", *shown, "Gain"])
+    header = ["Rule", *shown, "Gain", "95% interval"]
+    table = Table(f"{sheet.title}: the rules compared, algorithms pooled", caption, header)
     if len({settings.model_dump_json() for settings in sheet.rule_settings.values()}) > 1:
         table.caption += f" The pool has the rule settings of {sheet.rows[0]}."
-    base = next(line_estimates(view, pool)[-1] for view in views if view.rule == "validation")
     for view in views:
-        estimates = line_estimates(view, pool)
-        gain = estimates[-1].gain_over(base)
-        shown_gain = MISSING if gain is None else written(gain, view.metric, signed=True)
-        entries = (estimate.entry(spread) for estimate in estimates[: len(shown)])
-        table.add(view.rule, *entries, shown_gain * (view.rule != "validation"))
+        entries = (estimate.entry(spread) for estimate in line_estimates(view, pool)[: len(shown)])
+        table.add(
+            view.rule, *entries, *(gain_entries(gains[view.rule], view.metric) if view.rule in gains else ("", ""))
+        )
     table.notes = table_notes(views[0], [note for view in views for note in gap_notes(view, pool, view.rule)])
     return table
 

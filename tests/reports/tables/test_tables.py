@@ -186,11 +186,26 @@ def test_pooled_selection_regret_rank_correlation_and_winners(tmp_path):
     write_run(tmp_path, [0.85, 0.89], [0.6, 0.5], algorithm="IRM", features=[[(0.2, 1)], [(0.1, 1)]])
     write_run(tmp_path, [0.1, 0.1], [0.1, 0.1], algorithm="IRM", draw=3, features=[[(0.0, 0)]] * 2)
     rules = ["validation", "variation"]
-    assert rows(Report(tmp_path, rules).tables()[-1]) == {"validation": ["20.0", ""], "variation": ["50.0", "+30.0"]}
+    assert rows(Report(tmp_path, rules).tables()[-1]) == {
+        "validation": ["20.0", "", ""],
+        "variation": ["50.0", "+30.0", "no interval"],
+    }
     quality = [[str(entry) for entry in row] for row in detail(tmp_path, "how well", rules).rows]
     assert quality[0] == ["validation", "ERM", "2", "10.0", "-1.00"]
     assert quality[-1] == ["variation", "all algorithms", "4", "10.0", "-0.20"]
     assert rows(detail(tmp_path, "winners"))["IRM"] == ["a", "0", "run001", "1", "lr 0", "50.0"]
+
+
+def test_a_rule_s_gain_has_the_paired_interval_over_trials(tmp_path):
+    accuracies = np.random.default_rng(0).uniform(0.3, 0.7, (4, 3, 2))  # By trial, test domain and checkpoint.
+    for trial, target in np.ndindex(4, 3):
+        features = [[(0.9, 1)], [(0.5, 1)], [(0.1, 1)]]
+        test = [accuracies[trial, target, 0], accuracies[trial, target, 1], 0.0]
+        write_run(tmp_path, [0.90, 0.899, 0.85], test, trial=trial, target=target, features=features)
+    by_validation, by_variation = 100 * accuracies.mean(axis=1).T
+    low, high = stats.ttest_rel(by_variation, by_validation).confidence_interval()
+    shown = rows(Report(tmp_path, ["validation", "variation"]).tables()[-1])["variation"][-2:]
+    assert shown == [f"{(low + high) / 2:+.1f}", f"[{low:+.1f}, {high:+.1f}]"]
 
 
 PACS = {"dataset": "PACS", "domains": list("ACPS"), "network": {"backbone": "resnet50.tv_in1k", "freeze_bn": True}}
