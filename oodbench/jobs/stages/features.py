@@ -15,6 +15,8 @@ from oodbench.training.spec import FEATURES_REVISION, algorithm_class, needed_vi
 
 _IMAGES_PER_SHARD = 1300
 _MAX_SHARDS = 32
+_SMALLEST_SHARD, _SHARDS_OF_A_SMALL_DATASET = 250, 4
+"""Each worker has only its share of the cores, so a single job would leave the others idle."""
 
 
 class FeaturesSpec(Settings):
@@ -39,7 +41,8 @@ class Features(Stage[FeaturesSpec]):
         trial_seed = trial.trial_seed * dataset.varies_by_trial
         data = plan.data(trial_seed)
         n_images = sum(map(len, plan.contents(trial_seed).domains)) or sum(dataset.expected_sizes)
-        shards = min(_MAX_SHARDS, math.ceil(n_images / _IMAGES_PER_SHARD) or 1)
+        fewest = min(_SHARDS_OF_A_SMALL_DATASET, n_images // _SMALLEST_SHARD) or 1
+        shards = min(_MAX_SHARDS, max(fewest, math.ceil(n_images / _IMAGES_PER_SHARD)))
         trained_on = sorted({env for holdout in plan.holdouts for env in holdout.train_envs})
         spec = FeaturesSpec(algorithm=algorithm, hparams=hparams, precision=plan.sweep.precision, trained_on=trained_on)
         backbone = hparams["backbone"]
