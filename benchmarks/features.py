@@ -39,7 +39,7 @@ class Input(NamedTuple):
 
 INPUTS = {
     "small": Input(3, 4, 10, (96, 96), "png", "resnet18.tv_in1k", 64),
-    "large": Input(6, 65, 5, (1600, 1200), "jpeg", "efficientnet_b0.ra_in1k", 224),
+    "large": Input(6, 65, 3, (1600, 1200), "jpeg", "efficientnet_b0.ra_in1k", 224),
 }
 _CLIP = "open_clip:timm/vit_base_patch32_clip_224.openai"
 _CLASSES = [f"kind {first}{second}" for first, second in product("abcdefghi", repeat=2)]

@@ -29,5 +29,5 @@ def test_a_folder_of_sweeps_names_them():
     [("u.tex", [], "\\documentclass"), ("u.md", [], "###"), ("u.txt", [], "=="), ("u.tex", ["--format", "text"], "==")],
 )
 def test_the_output_s_suffix_sets_the_default_format(name, flags, start, tmp_path):
-    collect_results.main(["--input_dir", str(PUBLISHED / "pacs_ddpm"), "--output", str(tmp_path / name), *flags])
+    collect_results.main(["--input_dir", str(PUBLISHED / "pacs_dsi"), "--output", str(tmp_path / name), *flags])
     assert (tmp_path / name).read_text().startswith(start)

@@ -10,7 +10,7 @@ def test_planning_and_reporting_import_no_torch():
     code = (
         "import sys, oodbench.collect_results, oodbench.sweep\n"
         "oodbench.sweep.main(['launch', 'demo', '--dry_run'])\n"
-        "oodbench.reports.Report('results/published/pacs_ddpm').render('html')\n"
+        "oodbench.reports.Report('results/published/pacs_dsi').render('html')\n"
         "print(sorted(sys.modules))"
     )
     modules = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout

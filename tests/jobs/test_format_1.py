@@ -98,7 +98,7 @@ def test_weights_that_it_did_not_hash_count_from_the_first_launch_on(monkeypatch
 
 
 def test_settings_that_it_chose_on_a_validation_domain_are_shown_under_that_rule():
-    report = Report(ROOT / "results/published/cdsprites_ddpm")
+    report = Report(ROOT / "tests/data/format1_cdsprites")
     means = {(cell["selection"], cell["dsi"]): round(cell["mean"], 1) for cell in report.cells()}
     assert [means["validation_domain", name] for name in ("", "ddpm", "exact")] == [49.1, 59.7, 73.3]
     assert [key for key in means if key[0] == "validation"] == [("validation", "")]

@@ -27,9 +27,9 @@ def test_the_last_launch_s_protocol_predicts_and_an_earlier_one_never_stands_in(
 
 def test_every_missing_choice_is_asked_for_at_once_and_without_torch():
     code = "import sys; sys.modules['torch'] = None; from oodbench import cli, predict; cli.run(predict.main)"
-    flags = ["--input_dir", ROOT / "results/published/pacs_cpu", "--images", "."]
+    flags = ["--input_dir", ROOT / "results/published/pacs_posthoc", "--images", "."]
     error = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True).stderr
-    assert "algorithm (CORAL, ERM, ERM+SWAD) and the test_domain (art_painting, cartoon, photo, sketch)" in error
+    assert "row (CLIP ViT-B/32, EfficientNet-B0) and the test_domain (art_painting, cartoon, photo, sketch)" in error
 
 
 def test_a_forgotten_plug_in_is_named_but_not_imported(images, tmp_path, monkeypatch):
