@@ -12,11 +12,14 @@ _MODULES = {
     "tensorboard": ["tensorboard"],
     "wandb": ["wandb"],
 }
+_PACKAGES = {"open_clip": "open_clip_torch"}
+"""Where pip's name is not the module's."""
 
 
 def require_extra(extra: str, feature: str) -> None:
     if missing := [module for module in _MODULES[extra] if not find_spec(module)]:
+        packages = " ".join(_PACKAGES.get(module, module) for module in missing)
         raise UserError(
-            f"{feature} needs {' and '.join(missing)}: install oodbench's {extra} extra, "
-            f'with pip install ".[{extra}]" in its source folder'
+            f"{feature} needs oodbench's {extra} extra: pip install {packages}, "
+            f'or pip install ".[{extra}]" in its source folder'
         )

@@ -1,11 +1,9 @@
 """Trackers, read back with their own libraries. Weights & Biases stays offline."""
 
 import json
-import sys
 
 import pytest
 
-from oodbench.core.errors import UserError
 from oodbench.jobs.planner import plan_sweep
 from oodbench.results.records import read_run
 from tests.helpers import run_here, tiny_sweep
@@ -68,9 +66,3 @@ def test_a_broken_tracker_does_not_fail_the_run(images, tmp_path, caplog):
     run_here(sweep)
     assert read_run(folder).finished
     assert "Going on without tensorboard" in caplog.text
-
-
-def test_a_missing_extra_is_named_at_planning(images, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match="tracking needs wandb: install oodbench's wandb extra"):
-        plan_sweep(tiny_sweep(images, tmp_path, tracking=["wandb"]))

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from oodbench.core.errors import UserError, unknown
+from oodbench.core.extras import require_extra
 from oodbench.diffusion.weights import denoiser_checksum, refuse_sdxl
 from oodbench.dsi.settings import CHANGE_NO_RESULT, ORIGINAL, SOURCES, Cascade, Variant
 from oodbench.jobs.planning.dataset_plan import DatasetPlan
@@ -24,6 +25,8 @@ class SourceModels:
         self._whole = self._whole_groups()
         for holdout in plan.holdouts if variant.models else ():
             self.groups(holdout)  # Refuses a leak before any model is fetched.
+        if variant.denoiser.kind == "stable_diffusion" and plan.read_data:  # Before gigabytes are fetched.
+            require_extra("stable-diffusion", "Stable Diffusion")
         self.given = {source: self._checksum(model) for source, model in self.variant.models.items()}
         pretrained = getattr(self.variant.denoiser, "pretrained", None)
         self.pretrained = self._checksum(pretrained) if pretrained else None

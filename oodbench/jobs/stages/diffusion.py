@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from oodbench.core.errors import UserError
-from oodbench.core.extras import require_extra
 from oodbench.core.hashing import seed_hash
 from oodbench.datasets import Dataset
 from oodbench.diffusion.settings import MAX_EXACT_BYTES, DDPMSettings, DenoiserSettings, FitSpec
@@ -59,8 +58,6 @@ def _check(plan: DatasetPlan, denoiser: DenoiserSettings, source: str, n_images:
     dataset = plan.dataset
     if denoiser.kind == "stable_diffusion" and dataset.channels != 3:
         raise UserError(f"Stable Diffusion needs RGB images, which {dataset.name}'s are not")
-    if denoiser.kind == "stable_diffusion" and plan.read_data:
-        require_extra("stable-diffusion", "Stable Diffusion")
     size = denoiser.image_size or dataset.image_size
     if denoiser.kind == "ddpm" and not denoiser.pretrained and size % 2 ** (len(denoiser.widths) - 1):
         raise UserError(
