@@ -77,7 +77,7 @@ def test_numbered_classes_and_a_missing_extra_are_named_at_planning(clip, tmp_pa
     with pytest.raises(UserError, match="class_names"):
         plan_sweep(tiny_sweep(images, tmp_path, algorithms=["ZeroShot"], hparams=clip))
     monkeypatch.setitem(sys.modules, "open_clip", None)
-    with pytest.raises(UserError, match="install oodbench's clip extra"):
+    with pytest.raises(UserError, match="needs oodbench's clip extra"):
         plan_sweep(tiny_sweep(images, tmp_path, hparams={"backbone": "open_clip:some/model"}), read_data=False)
 
 
