@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from oodbench.core.errors import UserError, unknown
+from oodbench.core.extras import require_extra
 from oodbench.core.memory import collector_paused
 from oodbench.core.plugins import load_plugins
 from oodbench.datasets import DATASETS
@@ -54,7 +55,9 @@ def _plan(sweep: Sweep, read_data: bool) -> Plan:
 
 
 def runtime_of(sweep: Sweep) -> Runtime:
-    """Also loads the plug-ins."""
+    """Also loads the plug-ins, and checks that the trackers are installed."""
+    for tracker in sweep.tracking:
+        require_extra(tracker, "tracking")
     plugins = [str(Path(path).expanduser().absolute()) for path in sweep.plugins]
     load_plugins(plugins)
     return Runtime(plugins, sweep.snapshot_seconds, list(sweep.tracking))

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -112,10 +111,7 @@ class Sheet:
         if row != POOLED:
             return self._groups.get((row, column, trial))
         groups = [group for name in self.rows if (group := self.group(name, column, trial))]
-        if not groups:
-            return None
-        runs = list({run.id: run for group in groups for run in group.runs}.values())
-        return replace(groups[0], runs=runs, missing=[slot for group in groups for slot in group.missing])
+        return Group.pool(groups) if groups else None
 
     def cell(self, rule: str, row: str, variant: str | None, column: Column, metric: str = "accuracy") -> Cell:
         """The rule picks by the row's own metric, whichever is shown."""
@@ -173,7 +169,7 @@ class Sheet:
                 accuracy = 100 * pick.test_value("accuracy", column.target)
                 cell.add(trial, Outcome(accuracy, pick, group), accuracy)
             elif not missing:
-                reasons[RULES[rule].no_candidate].append(trial)
+                reasons[group.why_no_pick(rule)].append(trial)
         cell.gaps = gaps_of(reasons)
         if row != POOLED and len({r.precision for o in cell.outcomes.values() for r in o.group.runs}) > 1:
             cell.gaps.append("some runs were in bf16 and others in fp32")

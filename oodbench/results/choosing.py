@@ -51,11 +51,12 @@ def choose(root: Path, query: Query) -> Choice:
     groups = _matching(_current(Collection.read(root)), query)
     rule = query.selection or _default_rule(groups[0])
     with recalling_plugins(root):
-        no_candidate = RULES[rule].no_candidate
+        if rule not in RULES:
+            raise RULES.unknown(rule)
     group = _only_group(groups, rule, query.posthoc)
     pick = group.pick(rule)
     if pick is None:
-        raise UserError(f"the {rule} rule has no model to pick: {no_candidate}")
+        raise UserError(f"the {rule} rule has no model to pick: {group.why_no_pick(rule)}")
     if group.missing:
         log.warning("Selected without %s", counted(len(group.missing), "unfinished run"))
     applied, tried = _posthoc(group, rule, query.posthoc) if query.posthoc is not None else (None, None)

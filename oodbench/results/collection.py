@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ from oodbench.results.posthoc import Applied, Tried, read_all_applied
 from oodbench.results.protocol import Protocol
 from oodbench.results.recipes import PosthocRow, Row, RuleSettings, TableKey
 from oodbench.results.records import Run, Slot, read_runs
-from oodbench.results.rules import Candidate, best_of_each_run, candidates, select
+from oodbench.results.rules import RULES, Candidate, best_of_each_run, candidates, select
 
 AnyRow = TypeVar("AnyRow", Row, PosthocRow)
 
@@ -43,6 +43,15 @@ class Group:
     missing: list[Slot] = field(default_factory=list)
     posthoc: dict[str, list[Applied]] = field(default_factory=dict)
     """By the post-hoc row's label: what was made from any of these runs."""
+    decisions: Sequence[Decision] = ()
+    """Successive halving's, if the row is pruned."""
+    pooled: Sequence["Group"] = ()
+    """The rows' own groups, if this one pools several."""
+
+    @classmethod
+    def pool(cls, groups: Sequence["Group"]) -> "Group":
+        runs, missing = _distinct(group.runs for group in groups), [slot for group in groups for slot in group.missing]
+        return replace(groups[0], runs=runs, missing=missing, pooled=groups)
 
     @property
     def protocol(self) -> Protocol:
@@ -56,8 +65,20 @@ class Group:
     def train_domains(self) -> list[str]:
         return [self.protocol.domains[env] for env in self.place.train_envs]
 
+    def contenders(self, rule: str) -> list[Run]:
+        """The runs that the rule picks among. Pruning leaves each rule its own."""
+        if self.pooled:
+            return _distinct(group.contenders(rule) for group in self.pooled)
+        barred = {key for decision in self.decisions for key in decision.barred(rule, self.target)}
+        return [run for run in self.runs if run.id not in barred]
+
     def candidates(self, rule: str) -> list[Candidate]:
-        return candidates(self.checkpoint_rule(rule), self.runs, self.target, self.rule_settings)
+        return candidates(self.checkpoint_rule(rule), self.contenders(rule), self.target, self.rule_settings)
+
+    def why_no_pick(self, rule: str) -> str:
+        if self.runs and not self.contenders(rule):
+            return "the search was pruned by the test domain's labels alone; launch with this rule too"
+        return RULES[rule].no_candidate
 
     def checkpoint_rule(self, rule: str) -> str:
         """The rule itself, unless its only results are format 1's, whose checkpoints another rule picked."""
@@ -91,7 +112,7 @@ class Collection:
     @property
     def runs(self) -> list[Run]:
         """The finished runs that some row shows."""
-        return list({run.id: run for group in self.groups for run in group.runs}.values())
+        return _distinct(group.runs for group in self.groups)
 
     @classmethod
     def read(cls, root: Path, every_recipe: bool = False, rule_settings: Mapping[str, Any] = {}) -> "Collection":
@@ -111,9 +132,10 @@ class Collection:
         for label, row in _shown(rows, launches.rows, every_recipe):
             settings = RuleSettings.parse({**row.rule_settings.model_dump(), **rule_settings})
             own, wanted = by_recipe[row.recipe.key], expected.get(row.key)
+            decided = decisions.get(row.recipe.key, ())
             if row.recipe.pruning:
-                own, wanted = _survivors(own, wanted, decisions.get(row.recipe.key, ()))
-            groups += _groups(label, row, settings, own, wanted)
+                own, wanted = _survivors(own, wanted, decided)
+            groups += [replace(group, decisions=decided) for group in _groups(label, row, settings, own, wanted)]
         if not groups:
             raise UserError(_why_empty(root, runs, notes))
         collection = cls(root, groups, {}, last_protocols, notes)
@@ -171,6 +193,10 @@ class Collection:
                 f"Left out {counted(len(results), noun)} that a later launch replaced with other {changed};"
                 " --all shows every recipe."
             )
+
+
+def _distinct(lists: Iterable[Sequence[Run]]) -> list[Run]:
+    return list({run.id: run for runs in lists for run in runs}.values())
 
 
 def _rows_and_runs(

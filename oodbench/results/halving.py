@@ -15,20 +15,35 @@ from oodbench.core.files import read_json
 from oodbench.results.protocol import Protocol
 from oodbench.results.recipes import Row, RuleSettings
 from oodbench.results.records import Run
-from oodbench.results.rules import best_of_each_run, candidates
+from oodbench.results.rules import RULES, best_of_each_run, candidates
 
 RUNG_FRACTIONS = (1 / 8, 1 / 4, 1 / 2)
 
 
 class Decision(NamedTuple):
-    survivors: list[str]
+    kept: dict[str, list[str]]
+    """The ids of the runs that each judge kept, by the judge's name."""
+    kept_blind: list[str]
+    """Those of the judges that do not read the test domain. A rule that was no judge picks among these."""
     pruned: dict[str, int]
-    """The step at which each of the other runs stops, by its id."""
+    """The step at which each run that no judge kept stops, by its id."""
 
     @classmethod
     def read(cls, folder: Path) -> "Decision":
         stored = read_json(folder / layout.PRUNING)
-        return cls(stored["survivors"], stored["pruned"])
+        return cls(*(stored[name] for name in cls._fields))
+
+    @property
+    def survivors(self) -> set[str]:
+        return set().union(*self.kept.values())
+
+    def barred(self, rule: str, target: int | None) -> set[str]:
+        """The draws that this rule may not pick. One that only the oracle kept would leak its test labels."""
+        return {*self.survivors, *self.pruned} - set(self.kept.get(_judge_name(rule, target), self.kept_blind))
+
+
+def _judge_name(rule: str, target: int | None) -> str:
+    return rule if target is None else f"{rule}, env{target}"
 
 
 def decisions_among(root: Path, keys: Iterable[str]) -> list[Decision]:
@@ -80,4 +95,5 @@ def halve(
             ranked = best_of_each_run(candidates(rule, judged, target, settings))
             own -= {candidate.run.id for candidate in ranked[math.ceil(len(ranked) / 2) :]}
         pruned |= {key: rung for key in running if not any(key in own for own in alive.values())}
-    return Decision(sorted(penalty_starts.keys() - pruned.keys()), pruned)
+    blind = {key for (rule, _), own in alive.items() if RULES[rule].tunes_on != "test_out" for key in own}
+    return Decision({_judge_name(*judge): sorted(own) for judge, own in alive.items()}, sorted(blind), pruned)

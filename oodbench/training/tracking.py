@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from oodbench.core.extras import require_extra
-
 _WANDB_SECONDS_TO_START = 30
 log = logging.getLogger(__name__)
 
@@ -70,11 +68,6 @@ class _WeightsAndBiases:
 
 
 _TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
-
-
-def check_installed(names: Sequence[str]) -> None:
-    for name in names:
-        require_extra(name, "tracking")
 
 
 class Tracking:

@@ -8,10 +8,12 @@ from oodbench.core import layout
 from oodbench.core.errors import UserError
 from oodbench.jobs.planner import plan_sweep
 from oodbench.reports import Report
+from oodbench.results.collection import Collection, Group
 from oodbench.results.halving import halve, rungs
 from oodbench.results.protocol import Protocol
 from oodbench.results.recipes import RuleSettings
 from oodbench.results.records import Checkpoint, Run, Slot
+from oodbench.results.rules import best_of_each_run
 from tests.helpers import records, run_here, stamps, summary, tiny_sweep
 from tests.reports.fake_runs import PROTOCOL
 
@@ -42,11 +44,40 @@ def test_the_worse_half_stops_by_its_records_up_to_each_rung():
         "steady": [0.1, 0.5, 0.6, 0.6, 0.6],
         "rising": [0.1, 0.4, 0.65, 0.8, 0.9],
     }
-    assert decide(curves) == (["rising"], {"late bloomer": 1, "slow": 1, "steady": 2, "fading": 4})
-    assert decide(curves, {"late bloomer": 1}).survivors == ["late bloomer"]
-    assert decide(curves, {"slow": 4}).survivors == ["fading", "slow"]
+    assert decide(curves).survivors == {"rising"}
+    assert decide(curves).pruned == {"late bloomer": 1, "slow": 1, "steady": 2, "fading": 4}
+    assert decide(curves, {"late bloomer": 1}).survivors == {"late bloomer"}
+    assert decide(curves, {"slow": 4}).survivors == {"fading", "slow"}
     assert decide(curves, {"slow": 9}) == decide(curves)
-    assert decide(curves, judges=[("validation", 0), ("oracle", 0)]).survivors == ["rising", "slow"]
+
+
+def test_only_the_oracle_may_pick_a_draw_that_the_oracle_kept():
+    curves = {"good": [0.9] * 5, "middling": [0.5] * 5, "good on the test domain": [0.1] * 5}
+    both = decide(curves, judges=[("validation", 0), ("oracle", 0)])
+    assert both.survivors == {"good", "good on the test domain"}
+    assert both.barred("oracle", 0) == {"good", "middling"}
+    assert both.barred("validation", 0) == both.barred("variation", 0) == {"middling", "good on the test domain"}
+    assert decide(curves, judges=[("oracle", 0)]).barred("validation", 0) == set(curves)
+
+
+def test_a_rule_s_figures_do_not_depend_on_the_rules_beside_it(images, tmp_path):
+    values = {"test_envs": [0], "n_hparams": 8, "steps": 5, "checkpoint_freq": 1, "prune": "halving"}
+    values |= {"posthoc": {"all": {"method": "ensemble"}}, "variation": {"expansion": True}}
+
+    def launched(*rules):
+        run_here(tiny_sweep(images, tmp_path, **values, selection=list(rules)))
+        (group,) = Collection.read(tmp_path).groups
+        members = [member.run_id for member in group.applied(rules[0], "all")[0].members]
+        return group, [pick.run.id for pick in best_of_each_run(group.candidates(rules[0]))], members
+
+    by_oracle, *_ = launched("oracle")
+    assert by_oracle.pick("validation") is None
+    assert "pruned by the test domain's labels" in Report(tmp_path, selection=["validation"]).render("text")
+    alone, *draws_alone = launched("validation")
+    together, *draws_together = launched("validation", "oracle")
+    assert len(together.runs) > len(alone.runs)
+    assert draws_together == draws_alone
+    assert [run.id for run in Group.pool([together]).contenders("validation")] == [run.id for run in alone.runs]
 
 
 def test_survivors_are_the_unpruned_runs_and_turning_it_off_finishes_the_rest(images, tmp_path):

@@ -11,6 +11,7 @@ from submitit.helpers import Checkpointable
 
 from oodbench.compute import interruption, machine
 from oodbench.core import progress
+from oodbench.core.memory import spare_lasting_objects
 from oodbench.jobs.execution import execute_logged
 from oodbench.jobs.graph import Job, Runtime
 
@@ -28,6 +29,7 @@ class Task(Checkpointable):
     def __call__(self) -> None:
         os.environ.update(machine.environment_for(self.cores) | {machine.GPU_GIVEN: str(int(self.has_gpu))})
         progress.show_log()
+        spare_lasting_objects()
         # Submitit's handler would requeue from the middle of a step. It is called after the snapshot.
         requeue: Any = signal.getsignal(signal.SIGUSR2)
         warned = False

@@ -12,7 +12,6 @@ from oodbench.jobs.planning.row_plan import RowPlan
 from oodbench.networks import check_backbone, has_frozen_backbone
 from oodbench.networks.outline import outline
 from oodbench.networks.prompts import prompts_by_class
-from oodbench.training.tracking import check_installed
 
 _checked: WeakKeyDictionary[RowPlan, set[tuple]] = WeakKeyDictionary()
 
@@ -22,7 +21,6 @@ def check_run(row_plan: RowPlan, hparams: Hparams, n_domains: int, trial_seed: i
     if (values := (n_domains, *hparams.items())) not in (checked := _checked.setdefault(row_plan, set())):
         row_plan.kind.check(hparams, n_domains)
         _check_network(row_plan, hparams, trial_seed)
-        check_installed(row_plan.plan.sweep.tracking)
         checked.add(values)
 
 

@@ -31,7 +31,8 @@ class Expansion(Stage[ExpansionSpec]):
         from oodbench.training.expansion import measure_expansion
 
         (work.folder / layout.EXPANSION).unlink(missing_ok=True)
-        if not (run_folder := work.root / work.job.needs[0]).joinpath(layout.DIVERGED).exists():
+        run_folder = work.root / work.job.needs[0]
+        if not any((run_folder / ending).exists() for ending in (layout.DIVERGED, layout.PRUNED)):
             measure_expansion(read_run(run_folder), work.data, work.folder)
 
 

@@ -51,8 +51,8 @@ class Select(Stage[SelectSpec]):
         refuse_changed(f"the code of the {spec.rule} rule", code_version(RULES[spec.rule].score), spec.code)
         root = work.root
         decisions = decisions_among(root, (key for key in work.job.needs if read_marker(root / key)))
-        pruned = {key for decision in decisions for key in decision.pruned}
-        needs = [key for key in work.job.needs if not key.startswith(f"{layout.HALVING}/") and key not in pruned]
+        barred = {key for decision in decisions for key in decision.barred(spec.rule, spec.target)}
+        needs = [key for key in work.job.needs if not key.startswith(f"{layout.HALVING}/") and key not in barred]
         finished = [key for key in needs if read_marker(root / key)]
         runs = [read_run(root / key) for key in finished if (root / key / layout.RESULTS).stat().st_size]
         ranked = best_of_each_run(candidates(spec.rule, runs, spec.target, spec.settings))

@@ -121,9 +121,11 @@ def describe_rule(sheet: Sheet, rule: str) -> str:
     pickers = {group.checkpoint_rule(rule) for group in sheet.groups}
     if len(pickers) == 1 and rule not in pickers:
         return f"{describe_rule(sheet, pickers.pop())}, and DSI's settings by {_describe_rule(sheet, rule)}"
-    pruned = [row for row in sheet.rows if sheet.recipes[row].pruning]
+    pruned = {row: pruning["rules"] for row in sheet.rows if (pruning := sheet.recipes[row].pruning)}
     which = f" in {', '.join(pruned)}" * (len(pruned) < len(sheet.rows))
-    return _describe_rule(sheet, rule) + f", among the draws that survived successive halving{which}" * bool(pruned)
+    by = " by the launch's other rules" * any(rule not in rules for rules in pruned.values())
+    among = f", among the draws that survived successive halving{by}{which}"
+    return _describe_rule(sheet, rule) + among * bool(pruned)
 
 
 def _describe_rule(sheet: Sheet, rule: str) -> str:

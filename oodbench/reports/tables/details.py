@@ -11,6 +11,7 @@ from oodbench.reports.sheets import POOLED
 from oodbench.reports.tables.captions import describe_rule, line_label, sentence_case
 from oodbench.reports.tables.draws import varying_hparams, written_hparams
 from oodbench.reports.tables.estimates import MISSING, written
+from oodbench.reports.tables.notes import written_settings
 from oodbench.reports.tables.table import Table
 from oodbench.reports.view import Line, View
 from oodbench.results.metrics import METRICS
@@ -132,7 +133,7 @@ def winners_table(view: View) -> Table:
         for trial, (_, pick, _, _, tried) in cell.outcomes.items():
             settings = written_hparams(pick.run.hparams, varying[line.row])
             if tried and line.variant:
-                settings = ", ".join(f"{name} {value}" for name, value in tried.setting.items())
+                settings = written_settings(tried.setting)
             place = [line_label(view, line), sheet.label(column), str(trial), pick.run.id, str(pick.checkpoint.step)]
             table.add(*place, settings, written(cell.values[trial], view.metric))
     return table

@@ -43,10 +43,8 @@ def written_interval(difference: Difference, metric: str) -> str:
 
 
 def written_difference(difference: Difference | None, metric: str) -> str:
-    if difference is None:
-        return MISSING
-    mean = written(difference.mean, metric, signed=True) + INCOMPLETE * difference.incomplete
-    return f"{mean} {written_interval(difference, metric)}" if difference.limits else mean
+    mean, interval = gain_entries(difference, metric)
+    return f"{mean} {interval}" if difference and difference.limits else mean
 
 
 def gain_entries(gain: Difference | None, metric: str) -> tuple[str, str]:
