@@ -28,6 +28,7 @@ PAPERS_ALGORITHMS = [
     *("SANDMask", "CAD", "CondCAD", "IB_ERM", "IB_IRM", "RSC", "SagNet"),
 ]
 _SOURCES = 3
+_DEFAULT_BATCH = 32
 
 
 class Run(NamedTuple):
@@ -183,6 +184,10 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", default=["auto", "fp32"], help="oodbench's, for the ResNet parts")
     parser.add_argument("--random_weights", dest="pretrained", action="store_false", help="download no weights")
     arguments = parser.parse_args()
+    # DomainBed's loader waits for ever if a domain's training split cannot fill a batch.
+    for domain in arguments.data_dir.glob("PACS/*/"):
+        if 0.8 * len(list(domain.glob("*/*"))) < (arguments.batch_size or _DEFAULT_BATCH):
+            parser.error(f"{domain} has too few images for a batch; add some, or lower --batch_size")
     print_header("Work", "DomainBed", "oodbench", "Ratio", "Of a step", "Peak memory", "Share of the limit", "GPU busy")
     with tempfile.TemporaryDirectory() as scratch:
         for part in arguments.parts:
