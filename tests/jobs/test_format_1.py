@@ -42,7 +42,9 @@ def test_its_tables_and_status_are_the_same():
         return [line.replace("**", "") for line in markdown.splitlines() if line.startswith("| ERM")]
 
     assert_the_cells_are_as_stored()
-    assert set(grids(Path("tables.md").read_text())) <= set(grids(Report("out").render("markdown", with_details=True)))
+    # That release wrote settings as Python does.
+    stored = Path("tables.md").read_text().replace("'", "").replace("threshold 1.0,", "threshold 1,")
+    assert set(grids(stored)) <= set(grids(Report("out").render("markdown", with_details=True)))
     assert (
         summary(Path("out")) == "prepare 1 done diffusion 6 done train 2 done select 2 done transfer 4 done dsi 4 done"
     )
