@@ -32,7 +32,7 @@ def test_learns_at_its_defaults(name):
 
 def test_stays_finite_in_bf16_under_random_draws(name):
     for draw in range(4):
-        algorithm = build(name, toy_hparams(name, draw, at_once=True), precision="bf16")
+        algorithm = build(name, toy_hparams(name, draw, at_once=True, batch_size=4), precision="bf16")
         before = algorithm.featurizer.weights_identity()
         assert_finite(algorithm, train(algorithm, 8 if "DANN" in name else 4))
         assert algorithm.featurizer.weights_identity() != before
