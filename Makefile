@@ -1,11 +1,12 @@
-PYTHON ?= python3
+# ONNX Runtime, which the export extra needs, has no build for Python 3.15 yet.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: install demo test test-slurm lint bench
 
 install: .venv/.installed
 
-.venv/.installed: setup.cfg pyproject.toml
+.venv/.installed: setup.cfg pyproject.toml .python-version
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev,clip,export,lora,stable-diffusion,tensorboard,wandb]"
 	touch $@

@@ -93,8 +93,8 @@ def write_sweep(root: Path, pictures: list[Path]) -> None:
                 keys += ["loss", "nll", "penalty", "variation"]
                 values = random.uniform(0.5, 0.9, (n_checkpoints, len(keys))).round(3).tolist()
                 records = [dict(zip(keys, own, strict=True), step=s) for s, own in zip(steps, values, strict=True)]
-                records[0] |= header
-                (folder / layout.RESULTS).write_text("".join(json.dumps(record) + "\n" for record in records))
+                lines = map(json.dumps, [records[0] | header, *records[1:]])
+                (folder / layout.RESULTS).write_text("\n".join(lines) + "\n")
                 (folder / layout.DONE).touch()
 
 

@@ -4,7 +4,6 @@ import argparse
 import resource
 import time
 from collections.abc import Callable
-from typing import TypeVar
 from unittest import mock
 
 import timm
@@ -17,8 +16,6 @@ from oodbench.variation import measure, pairs
 GRID_POINTS = 10_000
 COMPARED_FEATURES = 32
 DOMAINNET_IMAGES, DOMAINNET_CHECKPOINTS = 5001 * 5 * 32, 6
-
-T = TypeVar("T")
 
 
 def samples(classes: int, domains: int, per_cell: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,7 +42,7 @@ def direct_variation(cells: Tensor, bandwidth: float) -> Tensor:
     return torch.stack(variations)
 
 
-def timed(work: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
+def timed[T](work: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
     """Its result, and the median of its CPU seconds."""
     seconds = []
     for _ in range(repeats):

@@ -1,7 +1,5 @@
 """Demirel, Aptoula and Ozkan, ADRMX: Additive Disentanglement of Domain Features with Remix Loss, 2023."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from oodbench.algorithms import optimisation, penalties

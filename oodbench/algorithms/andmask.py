@@ -1,7 +1,5 @@
 """Parascandolo et al., Learning Explanations That Are Hard to Vary, ICLR 2021."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 

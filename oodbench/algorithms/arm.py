@@ -1,7 +1,5 @@
 """Zhang et al., Adaptive Risk Minimization: Learning to Adapt to Domain Shift, NeurIPS 2021."""
 
-from __future__ import annotations
-
 from oodbench.algorithms.base import ALGORITHMS
 from oodbench.algorithms.erm import ERM
 from oodbench.core.deferred import nn, torch

@@ -1,7 +1,5 @@
 """What follows an algorithm's `build`: the move to the device, and the checks that all its parameters can train."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 

@@ -1,14 +1,13 @@
 """What every algorithm shares: its networks, its optimiser, the update step and its saved state."""
 
-from __future__ import annotations
-
 import copy
 import inspect
+from annotationlib import Format
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from oodbench.algorithms import assembly, compatibility, optimisation, state
 from oodbench.algorithms.inputs import Batch, Task
@@ -23,9 +22,8 @@ from oodbench.networks import heads
 if TYPE_CHECKING:
     from oodbench.networks.featurizer import Featurizer
 
-T = TypeVar("T")
-Logs: TypeAlias = "dict[str, torch.Tensor]"
-Objective: TypeAlias = "tuple[torch.Tensor, Logs]"
+type Logs = dict[str, torch.Tensor]
+type Objective = tuple[torch.Tensor, Logs]
 
 
 class Algorithm:
@@ -289,7 +287,7 @@ class Algorithm:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         state.load_training_state(self, saved)
 
-    def attributes(self, kind: type[T]) -> dict[str, T]:
+    def attributes[T](self, kind: type[T]) -> dict[str, T]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
 
 
@@ -305,7 +303,8 @@ def _domainbed_habit(cls: type[Algorithm]) -> str | None:
     """What a class ported from DomainBed defines that would fail in a job, or be silently ignored."""
     if cls.update is not Algorithm.update:
         return "overrides update(); write objective(self, batch) or train_step(self, batch) instead"
-    if cls.__init__ is not Algorithm.__init__ and "input_shape" in inspect.signature(cls.__init__).parameters:
+    # As text, because an annotation may name what is imported only for type checkers.
+    if "input_shape" in inspect.signature(cls.__init__, annotation_format=Format.STRING).parameters:
         return "has DomainBed's __init__(); create its modules in build(self) instead"
     if hasattr(cls, "predict") and cls.forward is Algorithm.forward and cls.infer is Algorithm.infer:
         return "defines predict(), which evaluation never calls; return features and logits from infer(self, x)"

@@ -1,7 +1,5 @@
 """Ruan, Dubois and Maddison, Optimal Representations for Covariate Shift, ICLR 2022."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms import penalties

@@ -1,7 +1,5 @@
 """Chevalley et al., Invariant Causal Mechanisms through Distribution Matching, 2022."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from oodbench.algorithms.base import ALGORITHMS, Batch

@@ -1,7 +1,5 @@
 """Refusing, at planning, a setting that an algorithm would ignore or that would turn it into ERM."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from functools import cache, partial

@@ -1,7 +1,5 @@
 """Sun and Saenko, Deep CORAL: Correlation Alignment for Deep Domain Adaptation, 2016."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms import penalties

@@ -4,8 +4,6 @@ Ganin et al., Domain-Adversarial Training of Neural Networks, JMLR 2016, and Li 
 Generalization via Conditional Invariant Adversarial Networks, ECCV 2018.
 """
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms import optimisation, penalties

@@ -1,7 +1,5 @@
 """Eastwood et al., Probable Domain Generalization via Quantile Risk Minimization, NeurIPS 2022."""
 
-from __future__ import annotations
-
 from statistics import NormalDist
 from typing import ClassVar
 

@@ -1,7 +1,5 @@
 """Empirical risk minimisation. Vapnik, Statistical Learning Theory, 1998."""
 
-from __future__ import annotations
-
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective
 
 

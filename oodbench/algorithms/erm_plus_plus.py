@@ -1,7 +1,5 @@
 """Teterwak et al., ERM++: An Improved Baseline for Domain Generalization, 2023."""
 
-from __future__ import annotations
-
 import copy
 from typing import ClassVar
 

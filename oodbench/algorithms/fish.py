@@ -1,7 +1,5 @@
 """Shi et al., Gradient Matching for Domain Generalization, ICLR 2022."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs

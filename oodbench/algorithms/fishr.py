@@ -1,7 +1,5 @@
 """Rame, Dancette and Cord, Fishr: Invariant Gradient Variances, ICML 2022."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms import penalties

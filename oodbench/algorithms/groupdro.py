@@ -1,7 +1,5 @@
 """Sagawa et al., Distributionally Robust Neural Networks for Group Shifts, ICLR 2020."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective

@@ -1,7 +1,5 @@
 """Koyama and Yamaguchi, Out-of-Distribution Generalization with Maximal Invariant Predictor, 2020."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective

@@ -1,7 +1,5 @@
 """Ahuja et al., Invariance Principle Meets Information Bottleneck, NeurIPS 2021."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms import penalties

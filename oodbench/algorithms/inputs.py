@@ -1,5 +1,6 @@
 """What an algorithm is given: its task when it is built, and a batch at each step."""
 
+# Without it, making a dataclass would read its annotations, and so import torch.
 from __future__ import annotations
 
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Arjovsky et al., Invariant Risk Minimization, 2019."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms import penalties

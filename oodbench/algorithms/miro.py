@@ -1,7 +1,5 @@
 """Cha et al., Domain Generalization by Mutual-Information Regularization with Pre-trained Models, ECCV 2022."""
 
-from __future__ import annotations
-
 import copy
 import math
 from typing import ClassVar

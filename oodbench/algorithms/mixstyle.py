@@ -1,7 +1,5 @@
 """Zhou et al., Domain Generalization with MixStyle, ICLR 2021."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import ClassVar
 

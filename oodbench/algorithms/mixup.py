@@ -1,7 +1,5 @@
 """Yan et al., Improve Unsupervised Domain Adaptation with Mixup Training, 2020."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective

@@ -1,7 +1,5 @@
 """Li et al., Learning to Generalize: Meta-Learning for Domain Generalization, AAAI 2018."""
 
-from __future__ import annotations
-
 from itertools import cycle
 from typing import Any, ClassVar
 

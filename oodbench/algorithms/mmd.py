@@ -1,7 +1,5 @@
 """Li et al., Domain Generalization with Adversarial Feature Learning, CVPR 2018."""
 
-from __future__ import annotations
-
 from oodbench.algorithms import penalties
 from oodbench.algorithms.base import ALGORITHMS
 from oodbench.algorithms.coral import CORAL

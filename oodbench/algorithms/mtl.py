@@ -1,7 +1,5 @@
 """Blanchard et al., Domain Generalization by Marginal Transfer Learning, JMLR 2021."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective

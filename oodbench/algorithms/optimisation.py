@@ -4,8 +4,6 @@ Rates and clipping are applied by hooks around an optimiser's step. So they reac
 and since they follow from the step's number alone, a resumed run needs no state for them.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

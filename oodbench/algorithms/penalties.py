@@ -1,7 +1,5 @@
 """Quantities that several algorithms share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from oodbench.algorithms.base import Batch

@@ -1,7 +1,5 @@
 """Nguyen et al., Domain Generalisation via Risk Distribution Matching, WACV 2024."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms import penalties

@@ -1,7 +1,5 @@
 """Huang et al., Self-Challenging Improves Cross-Domain Generalization, ECCV 2020."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective

@@ -1,7 +1,5 @@
 """Nam et al., Reducing Domain Gap by Reducing Style Bias, CVPR 2021."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs

@@ -1,7 +1,5 @@
 """Shahtalebi et al., SAND-mask: An Enhanced Gradient Masking Strategy, 2021."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import ClassVar
 

@@ -1,7 +1,5 @@
 """Spectral decoupling. Pezeshki et al., Gradient Starvation, NeurIPS 2021."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective

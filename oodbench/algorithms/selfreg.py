@@ -1,7 +1,5 @@
 """Kim et al., SelfReg: Self-supervised Contrastive Regularization for Domain Generalization, ICCV 2021."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from oodbench.algorithms import penalties

@@ -1,7 +1,5 @@
 """Finding, saving and restoring all that an algorithm keeps in its attributes."""
 
-from __future__ import annotations
-
 import dataclasses
 import random
 import sys

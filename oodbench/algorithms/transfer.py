@@ -1,7 +1,5 @@
 """Zhang et al., Quantifying and Improving Transferability in Domain Generalization, NeurIPS 2021."""
 
-from __future__ import annotations
-
 import copy
 from typing import ClassVar
 

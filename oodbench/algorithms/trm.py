@@ -1,7 +1,5 @@
 """Xu and Jaakkola, Learning Representations that Support Robust Transfer of Predictors, 2021."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms import penalties

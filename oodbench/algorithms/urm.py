@@ -1,7 +1,5 @@
 """Krishnamachari, Ng and Foo, Uniformly Distributed Feature Representations, TMLR 2024."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs

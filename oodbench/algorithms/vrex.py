@@ -1,7 +1,5 @@
 """Krueger et al., Out-of-Distribution Generalization via Risk Extrapolation, ICML 2021."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Objective

@@ -1,7 +1,5 @@
 """Radford et al., Learning Transferable Visual Models From Natural Language Supervision, ICML 2021."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from oodbench.algorithms.base import ALGORITHMS, Algorithm, Batch, Logs

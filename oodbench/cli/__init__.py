@@ -49,6 +49,6 @@ def run(main: Callable[[], int]) -> NoReturn:
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    except (KeyboardInterrupt, Interrupted):
+    except KeyboardInterrupt, Interrupted:
         print("Stopped. Run the same command again to go on.", file=sys.stderr)
         sys.exit(130)

@@ -22,8 +22,7 @@ def available_cores() -> int:
     """This process's share: what a launcher gave it, else what its affinity mask and cgroup allow."""
     if _CORES_VARIABLE in os.environ:
         return int(os.environ[_CORES_VARIABLE])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, cgroups.core_limit()))
+    return math.ceil(min(os.process_cpu_count() or 1, cgroups.core_limit()))
 
 
 def environment_for(cores: int) -> dict[str, str]:

@@ -17,7 +17,7 @@ class Unknown(UserError):
 
     kind = name = ""
 
-    def hinted(self, hint: str) -> "Unknown":
+    def hinted(self, hint: str) -> Unknown:
         message = str(self)
         self.args = (f"{message}{'' if message.endswith(('?', '.')) else '.'} {hint}",)
         return self

@@ -3,15 +3,11 @@
 import importlib
 import pkgutil
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
 
 from oodbench.core.errors import Unknown, UserError, unknown
 
-T = TypeVar("T")
-Registered = TypeVar("Registered", bound=type)
 
-
-class Names(Generic[T]):
+class Names[T]:
     def __init__(self, kind: str, decorator: str) -> None:
         self._kind, self._decorator = kind, decorator
         self._entries: dict[str, T] = {}
@@ -37,11 +33,11 @@ class Names(Generic[T]):
         return iter(sorted(self._entries))
 
 
-class Registry(Names[type[T]]):
+class Registry[T](Names[type[T]]):
     def __init__(self, kind: str) -> None:
         super().__init__(kind, f"@{kind.split()[-1].upper()}S.register")
 
-    def register(self, cls: Registered) -> Registered:
+    def register[Registered: type](self, cls: Registered) -> Registered:
         """Class decorator: make the class available under its own name, or under its `registry_name`."""
         self.add(vars(cls).get("registry_name", cls.__name__), cls)
         return cls

@@ -33,7 +33,7 @@ class Module:
     """Where a package's submodules are."""
 
     @classmethod
-    def of(cls, name: str, module: ModuleType) -> "Module":
+    def of(cls, name: str, module: ModuleType) -> Module:
         file = vars(module).get("__file__")
         return cls(name, Path(file).absolute() if file else None, tuple(map(Path, vars(module).get("__path__", ()))))
 
@@ -162,7 +162,7 @@ def _imported_names(source: bytes, package: str) -> list[str]:
     """`from a import b` gives `a.b`, whether or not b is a module."""
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # A compiled extension, or a mistake that importing it will report.
+    except SyntaxError, ValueError:  # A compiled extension, or a mistake that importing it will report.
         return []
     names = []
     for node in ast.walk(tree):

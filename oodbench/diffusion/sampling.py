@@ -85,7 +85,7 @@ class Translator:
     def __call__(self, images: Tensor, start_time: float) -> Tensor:
         return restored(self.transfer(images, start_time), images)
 
-    def in_one_call(self) -> "Translator":
+    def in_one_call(self) -> Translator:
         """Its transfer is the denoiser's direct estimate of the clean image."""
         return replace(self, sampler=Sampler(steps=1))
 

@@ -33,7 +33,7 @@ class _Base:
     schedule: Mapping[str, Any]
 
     @classmethod
-    def load(cls, model: str, hardware: Hardware) -> "_Base":
+    def load(cls, model: str, hardware: Hardware) -> _Base:
         from transformers import CLIPTextModel, CLIPTokenizer
 
         folder = denoiser_folder(model)

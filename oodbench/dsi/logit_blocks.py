@@ -52,5 +52,5 @@ class LogitBlock:
         save_tree(path, vars(self))
 
     @classmethod
-    def load(cls, path: Path) -> "LogitBlock":
+    def load(cls, path: Path) -> LogitBlock:
         return cls(**load_tree(path))

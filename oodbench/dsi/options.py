@@ -24,7 +24,7 @@ class Options(Settings):
     """Of the test images."""
 
     @classmethod
-    def of_job(cls, folder: Path) -> "Options":
+    def of_job(cls, folder: Path) -> Options:
         spec = job_spec(folder)
         values = spec.get("options", spec)  # Format 1 had these keys at the top.
         return cls.parse({key: values[key] for key in cls.model_fields if key in values})

@@ -28,6 +28,6 @@ def cached_transfers(path: Path, rows: Tensor, transfer: Callable[[Tensor], Tens
 def _read(path: Path) -> tuple[Tensor, Tensor]:
     try:
         stored = load_tree(path)
-    except (FileNotFoundError, SafetensorError):
+    except FileNotFoundError, SafetensorError:
         return torch.empty(0, dtype=torch.long), torch.empty(0)
     return stored["rows"], stored["images"]

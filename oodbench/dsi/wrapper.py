@@ -68,20 +68,20 @@ class DSI:
         train_domain: int | str | None = None,
         trial_seed: int = 0,
         plugins: Sequence[str | Path] = (),
-    ) -> "DSI":
+    ) -> DSI:
         """The model behind one cell of a sweep's table; with `dsi`, also that variant's denoisers and setting."""
         load_plugins(plugins)
         query = Query(dsi, selection, dataset, algorithm, row, test_domain, train_domain, trial_seed)
         return cls.from_choice(choose(Path(input_dir), query))
 
     @classmethod
-    def from_choice(cls, choice: Choice) -> "DSI":
+    def from_choice(cls, choice: Choice) -> DSI:
         from oodbench.dsi.selected import load_selected
 
         return cls(**load_selected(choice))
 
     @torch.no_grad()
-    def calibrate(self, source_images: Tensor) -> "DSI":
+    def calibrate(self, source_images: Tensor) -> DSI:
         """Set the reconstruction gate by source images that the translators were not fitted to."""
         if not (self.translators and len(source_images)):
             raise UserError("calibrating the gate takes a translator and some source images")
@@ -105,7 +105,7 @@ class DSI:
         outcome = cascade(original, transferred, self.setting, names, self._atypical(images))
         return Prediction(outcome.logits.argmax(dim=1), outcome.confidences, outcome.logits, outcome.levels, latest)
 
-    def predict_folder(self, images: str | Path, transfers_dir: str | Path | None = None) -> "pd.DataFrame":
+    def predict_folder(self, images: str | Path, transfers_dir: str | Path | None = None) -> pd.DataFrame:
         """Each picture's path, label, confidence, level and class probabilities; optionally saves the transfers."""
         from oodbench.dsi.pictures import predict_pictures
 

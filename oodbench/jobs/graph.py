@@ -65,7 +65,7 @@ class Plan:
         write_text(root / layout.PLAN, to_json({"format_version": layout.FORMAT_VERSION, **values}).decode())
 
     @classmethod
-    def load(cls, root: Path) -> "Plan":
+    def load(cls, root: Path) -> Plan:
         if not (root / layout.PLAN).exists():
             raise UserError(f"no sweep has been launched in {root}")
         try:

@@ -30,12 +30,12 @@ def fold_for_good(network: nn.Module) -> None:
         pair.norm.forward = pair.activate
 
 
-def _pairs(network: nn.Module) -> Iterator["_Pair"]:
+def _pairs(network: nn.Module) -> Iterator[_Pair]:
     if not any(isinstance(module, nn.BatchNorm2d) for module in network.modules()):
         return
     try:
         graph = _Tracer().trace(network)
-    except (fx.proxy.TraceError, TypeError, RuntimeError):
+    except fx.proxy.TraceError, TypeError, RuntimeError:
         return  # Without a graph there is no proof that a convolution feeds only its BatchNorm.
     calls: dict[fx.Node, Any] = {
         node: network.get_submodule(str(node.target)) for node in graph.nodes if node.op == "call_module"

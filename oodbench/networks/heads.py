@@ -1,7 +1,5 @@
 """Fully connected networks on top of the features."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 from oodbench.core.deferred import nn

@@ -1,7 +1,5 @@
 """Li et al., Revisiting Batch Normalization for Practical Domain Adaptation, 2016."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

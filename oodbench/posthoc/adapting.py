@@ -1,7 +1,5 @@
 """What the methods that adapt to a stream share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 

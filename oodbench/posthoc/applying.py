@@ -1,7 +1,5 @@
 """Applying a method's settings to each part of the data, and scoring them. Only this file sees the test labels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -121,7 +119,7 @@ class Application:
         logits = [checked_logits(method, some, setting, self._n_classes).numpy() for some in images]
         figures = tally(list(map(self._labels, domains)), [], logits, in_full=False)
         if self._metric != "accuracy":
-            figures["metrics"] = _metrics([self._metric], list(map(self._predicted, domains, logits)))
+            figures["metrics"] = _metrics([self._metric], list(map(self._predicted, domains, logits, strict=True)))
         return Scores(**figures, **method.figures(images, setting))
 
     def _test(self, method: Method, domains: Sequence[Portion], chosen: Tried | None) -> None:
@@ -131,7 +129,7 @@ class Application:
             logits, seconds = _timed(
                 method, images, lambda some, setting=setting: checked_logits(method, some, setting, self._n_classes)
             )
-            predictions = list(map(self._predicted, domains, logits))
+            predictions = list(map(self._predicted, domains, logits, strict=True))
             figures = tally(labels, plain, logits, in_full=True) | {"metrics": _metrics(list(METRICS), predictions)}
             if method.stage == Method.stage:  # Otherwise earlier jobs did the work, and only the method knows its cost.
                 figures |= {"seconds_per_image": seconds, "base_seconds_per_image": base_seconds}

@@ -1,7 +1,5 @@
 """The picked model itself. Runs never see corrupted images, so this scores it on them."""
 
-from __future__ import annotations
-
 from oodbench.core.settings import Settings
 from oodbench.posthoc.base import METHODS
 from oodbench.posthoc.images import PLAIN, View

@@ -1,7 +1,5 @@
 """What the methods that average weights share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """What a post-hoc method is: a function from trained models and unlabelled images to logits."""
 
-from __future__ import annotations
-
 import gc
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +7,7 @@ from copy import deepcopy
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from oodbench.compute.clock import device_name
 from oodbench.core.deferred import torch
@@ -31,7 +29,7 @@ if TYPE_CHECKING:
     from oodbench.training.combined import Network
     from oodbench.training.models import Classifier
 
-Fitted: TypeAlias = "dict[str, torch.Tensor]"
+type Fitted = dict[str, torch.Tensor]
 _LARGE_CHECKPOINT = 2**24
 
 

@@ -1,7 +1,5 @@
 """A Gaussian blur: the cheapest way to remove fine detail, and so a control for DSI."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

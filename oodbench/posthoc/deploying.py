@@ -1,7 +1,5 @@
 """A finished post-hoc result outside its sweep: the chosen setting, on the user's pictures or as a network."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,7 +23,8 @@ def logits_for(choice: Choice, pixels: np.ndarray) -> torch.Tensor:
         method, setting = _restored(choice)
         order = np.random.default_rng(choice.group.place.trial_seed).permutation(len(pixels))
         n_classes = len(method.model.blueprint.classes)
-        return checked_logits(method, Images("pictures", pixels, order), setting, n_classes)[np.argsort(order)]
+        logits = checked_logits(method, Images("pictures", pixels, order), setting, n_classes)
+        return logits[torch.from_numpy(np.argsort(order))]
 
 
 def network_for(choice: Choice) -> Network:

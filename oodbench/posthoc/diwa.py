@@ -1,7 +1,5 @@
 """Ramé et al., Diverse Weight Averaging for Out-of-Distribution Generalization, NeurIPS 2022."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 

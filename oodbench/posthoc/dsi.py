@@ -3,8 +3,6 @@
 Earlier jobs fit the denoisers and classify the transfers, so this only runs the cascade on stored logits.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any

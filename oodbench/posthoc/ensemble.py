@@ -1,7 +1,5 @@
 """The mean logits of a cell's runs, as in Arpit et al., Ensemble of Averages, NeurIPS 2022."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field

@@ -3,8 +3,6 @@
 The authors restyle training images. Here a test image gets the low-frequency amplitudes of a training image.
 """
 
-from __future__ import annotations
-
 import math
 import zlib
 from typing import Any

@@ -1,7 +1,5 @@
 """A control for DSI's aligned heads: the image in grey, with a head that is refitted on grey training images."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 

@@ -1,5 +1,6 @@
 """What a method is given: unlabelled images, views of them, and the training domains."""
 
+# Without it, making a dataclass would read its annotations, and so import torch.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence

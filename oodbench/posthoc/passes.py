@@ -1,7 +1,5 @@
 """Passes of images through a model, each made once for all the settings, methods and rules that need it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -126,6 +124,6 @@ class Passes:
         with FileLock(path.with_suffix(".lock")):
             try:
                 return load_tree(path)
-            except (FileNotFoundError, SafetensorError):
+            except FileNotFoundError, SafetensorError:
                 save_tree(path, value := compute())
                 return value

@@ -1,7 +1,5 @@
 """Any post-hoc method but DSI on a folder of the user's pictures."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING

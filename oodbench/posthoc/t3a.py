@@ -4,8 +4,6 @@ A class's template sums its most confident supports so far. The head alone decid
 long, so that is worked out first, and each batch only adds and removes a few features.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence

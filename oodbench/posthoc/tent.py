@@ -1,7 +1,5 @@
 """Wang et al., Tent: Fully Test-Time Adaptation by Entropy Minimization, ICLR 2021."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 

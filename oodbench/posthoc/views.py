@@ -1,7 +1,5 @@
 """Averaging the class probabilities of an image's mirror and crops."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import TYPE_CHECKING, Any

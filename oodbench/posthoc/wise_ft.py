@@ -1,7 +1,5 @@
 """Wortsman et al., Robust Fine-Tuning of Zero-Shot Models, CVPR 2022."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -64,7 +64,7 @@ class Cell:
     def add(self, trial: int, outcome: Outcome, value: float) -> None:
         self.outcomes[trial], self.values[trial] = outcome, value
 
-    def with_posthoc(self, rule: str, variant: str, name: str) -> "Cell":
+    def with_posthoc(self, rule: str, variant: str, name: str) -> Cell:
         """From a cell of accuracies, that of a post-hoc method on the same picks."""
         cell, reasons = Cell(), defaultdict(list)
         for trial, outcome in self.outcomes.items():
@@ -85,7 +85,7 @@ class Cell:
         cell.gaps = [*self.gaps, *gaps_of(reasons)]
         return cell
 
-    def measured(self, name: str) -> "Cell":
+    def measured(self, name: str) -> Cell:
         """Another metric of the same models. A trial that cannot give it is left out, and named."""
         cell, reasons, metric = Cell(name), defaultdict(list), METRICS[name]
         for trial, outcome in self.outcomes.items():

@@ -118,12 +118,12 @@ class Report:
         views = [same[0] for same in _grouped(self.views, lambda view: (view.sheet, view.rule))]
         return write_predictions(self.collection.root, views, Path(path))
 
-    def frame(self) -> "pd.DataFrame":
+    def frame(self) -> pd.DataFrame:
         import pandas as pd
 
         return pd.DataFrame(self.cells(), columns=list(TIDY_COLUMNS))
 
-    def records(self) -> "pd.DataFrame":
+    def records(self) -> pd.DataFrame:
         """One row for each checkpoint of each finished run."""
         import pandas as pd
 
@@ -140,7 +140,7 @@ class Report:
             rows += [shared | checkpoint.values for checkpoint in run.checkpoints]
         return pd.DataFrame(rows)
 
-    def plots(self) -> "Iterator[Plot]":
+    def plots(self) -> Iterator[Plot]:
         from oodbench.reports.figures.gallery import all_plots
 
         return all_plots(self.views, self.collection.root, self.pictures)

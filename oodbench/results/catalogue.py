@@ -48,5 +48,5 @@ def read_catalogue(root: Path, fingerprint: str) -> Catalogue:
     path = _path(root, fingerprint)
     try:
         return Catalogue(**json.loads(gzip.decompress(path.read_bytes())))
-    except (OSError, EOFError, ValueError, TypeError, zlib.error):
+    except OSError, EOFError, ValueError, TypeError, zlib.error:
         raise Unavailable(f"{path}, which names the classes and images, is missing or damaged") from None

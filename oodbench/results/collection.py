@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from oodbench.core import layout
 from oodbench.core.errors import UserError
@@ -17,8 +17,6 @@ from oodbench.results.protocol import Protocol
 from oodbench.results.recipes import PosthocRow, Row, RuleSettings, TableKey
 from oodbench.results.records import Run, Slot, read_runs
 from oodbench.results.rules import RULES, Candidate, best_of_each_run, candidates, select
-
-AnyRow = TypeVar("AnyRow", Row, PosthocRow)
 
 
 class Place(NamedTuple):
@@ -45,11 +43,11 @@ class Group:
     """By the post-hoc row's label: what was made from any of these runs."""
     decisions: Sequence[Decision] = ()
     """Successive halving's, if the row is pruned."""
-    pooled: Sequence["Group"] = ()
+    pooled: Sequence[Group] = ()
     """The rows' own groups, if this one pools several."""
 
     @classmethod
-    def pool(cls, groups: Sequence["Group"]) -> "Group":
+    def pool(cls, groups: Sequence[Group]) -> Group:
         runs, missing = _distinct(group.runs for group in groups), [slot for group in groups for slot in group.missing]
         return replace(groups[0], runs=runs, missing=missing, pooled=groups)
 
@@ -115,7 +113,7 @@ class Collection:
         return _distinct(group.runs for group in self.groups)
 
     @classmethod
-    def read(cls, root: Path, every_recipe: bool = False, rule_settings: Mapping[str, Any] = {}) -> "Collection":
+    def read(cls, root: Path, every_recipe: bool = False, rule_settings: Mapping[str, Any] = {}) -> Collection:
         """`rule_settings` override those that the rows were launched with."""
         if not root.is_dir():
             raise UserError(f"the folder {root} does not exist")
@@ -213,7 +211,9 @@ def _rows_and_runs(
     return list((imported.rows | rows | launches.rows).values()), by_recipe
 
 
-def _shown(rows: Iterable[AnyRow], launched: Iterable[str], every_recipe: bool) -> list[tuple[str, AnyRow]]:
+def _shown[AnyRow: (Row, PosthocRow)](
+    rows: Iterable[AnyRow], launched: Iterable[str], every_recipe: bool
+) -> list[tuple[str, AnyRow]]:
     """Of the rows with one label, the last launched; all of them where that is unknown. Each with a distinct label."""
     order = {key: number for number, key in enumerate(launched, start=1)}
     rivals: dict[tuple[TableKey, str], list[AnyRow]] = defaultdict(list)

@@ -29,7 +29,7 @@ class Decision(NamedTuple):
     """The step at which each run that no judge kept stops, by its id."""
 
     @classmethod
-    def read(cls, folder: Path) -> "Decision":
+    def read(cls, folder: Path) -> Decision:
         stored = read_json(folder / layout.PRUNING)
         return cls(*(stored[name] for name in cls._fields))
 

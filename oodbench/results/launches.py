@@ -35,7 +35,7 @@ class Launches:
         write_text(root / layout.LAUNCHES, to_json({"format_version": layout.FORMAT_VERSION, **vars(self)}).decode())
 
     @classmethod
-    def load(cls, root: Path) -> "Launches":
+    def load(cls, root: Path) -> Launches:
         path = root / layout.LAUNCHES
         if not path.exists():
             return cls()
@@ -49,7 +49,7 @@ class Launches:
                 last=saved["last"],
                 plugins=saved["plugins"],
             )
-        except (ValueError, LookupError):
+        except ValueError, LookupError:
             raise Damaged(f"{path} is damaged; delete it and launch the sweep again") from None
 
 

@@ -45,7 +45,7 @@ def read_marker(folder: str | Path) -> Marker | None:
         with open(os.path.join(folder, layout.DONE), "rb") as file:
             marker = Marker(**json.loads(file.read()))
         whole = all(os.path.getsize(os.path.join(folder, name)) == size for name, size in marker.sizes.items())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return None
     return marker if whole else None
 

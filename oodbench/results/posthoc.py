@@ -68,7 +68,7 @@ class Tried(NamedTuple):
         return {"setting": self.setting, **{part: scores.as_json() for part, scores in self.parts.items()}}
 
     @classmethod
-    def parse(cls, values: dict[str, Any], costs: dict[str, float]) -> "Tried":
+    def parse(cls, values: dict[str, Any], costs: dict[str, float]) -> Tried:
         values = values | {"test": values["test"] | costs}
         return cls(values["setting"], {part: Scores(**own) for part, own in values.items() if part != "setting"})
 
@@ -93,7 +93,7 @@ class Member(NamedTuple):
     stamp: str = ""
 
     @classmethod
-    def of(cls, candidate: Candidate) -> "Member":
+    def of(cls, candidate: Candidate) -> Member:
         return cls(candidate.run.id, candidate.checkpoint.step, candidate.run.stamp)
 
     def checkpoint(self, root: Path) -> Path:
@@ -183,5 +183,5 @@ def read_applied(path: Path, known_rows: dict[str, PosthocRow] | None = None) ->
             )
             for entry in record["models"]
         ]
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         raise Damaged(f"{path} is damaged") from None

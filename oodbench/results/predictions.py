@@ -46,7 +46,7 @@ class Predictions:
         indices: np.ndarray,
         groups: np.ndarray | None = None,
         predicted: np.ndarray | None = None,
-    ) -> "Predictions":
+    ) -> Predictions:
         """Rounded as they will be stored, so that a figure is the same before and after. `predicted` is the argmax."""
         logits, (n, n_classes) = np.asarray(logits, np.float32), logits.shape
         best = logits.argmax(axis=1)
@@ -63,7 +63,7 @@ class Predictions:
         return cls(n_classes, indices, labels, groups, predicted, np.ones(n), lambda: rounded)
 
     @classmethod
-    def pooled(cls, domains: Sequence["Predictions"]) -> "Predictions":
+    def pooled(cls, domains: Sequence[Predictions]) -> Predictions:
         """Several domains' images together, each domain with the same total weight."""
         if len(domains) == 1:
             return domains[0]
@@ -77,7 +77,7 @@ class Predictions:
             lambda: np.concatenate([domain.scores for domain in domains]),
         )
 
-    def take(self, rows: np.ndarray) -> "Predictions":
+    def take(self, rows: np.ndarray) -> Predictions:
         taken = {name: getattr(self, name)[rows] for name in ("indices", "labels", "groups", "predicted", "weights")}
         return replace(self, **taken, read_scores=lambda: self.scores[rows])
 
@@ -172,7 +172,7 @@ class PredictionSet:
         return arrays
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "PredictionSet":
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> PredictionSet:
         found = cls()
         for split in (key.removesuffix(".versions") for key in arrays if key.endswith(".versions")):
             found._splits[split] = _versions(split, arrays.__getitem__)

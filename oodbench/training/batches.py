@@ -1,29 +1,20 @@
 """Getting arrays to the device without making it wait."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
-U = TypeVar("U")
 OPEN_FILES = 256
 """How many memory maps a reader keeps. Each holds a file descriptor, and there may be hundreds of domains."""
 _AHEAD = 2
 
 
-def prefetched(load: Callable[[T], U], keys: Iterable[T]) -> Iterator[U]:
+def prefetched[T, U](load: Callable[[T], U], keys: Iterable[T]) -> Iterator[U]:
     with ThreadPoolExecutor(_AHEAD, "prefetch") as pool:
-        waiting: deque[Future[U]] = deque()
-        for key in keys:
-            waiting.append(pool.submit(load, key))
-            if len(waiting) > _AHEAD:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)
+        yield from pool.map(load, keys, buffersize=_AHEAD)
 
 
 def staged(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:

@@ -150,12 +150,12 @@ class FeatureCache:
         return self._folder / self._data.contents.domains[env].fingerprint
 
 
-def feature_cache(blueprint: "Blueprint", data: TrialData) -> FeatureCache | None:
+def feature_cache(blueprint: Blueprint, data: TrialData) -> FeatureCache | None:
     """None for a model that must see the pixels."""
     return FeatureCache(data, blueprint.hparams, blueprint.hardware()) if reads_features(blueprint.hparams) else None
 
 
-def plain_embeddings(blueprint: "Blueprint", data: TrialData, env: int) -> np.ndarray | None:
+def plain_embeddings(blueprint: Blueprint, data: TrialData, env: int) -> np.ndarray | None:
     """A domain's unaugmented embeddings, which the model takes in place of its images. None if it has none."""
     cache = feature_cache(blueprint, data)
     return cache.embeddings(env) if cache else None

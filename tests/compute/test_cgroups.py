@@ -55,6 +55,6 @@ def test_without_a_limit_the_memory_is_the_machines(confine):
 )
 def test_a_quota_limits_the_cores(files, cores, confine, monkeypatch):
     monkeypatch.delenv("OODBENCH_CORES")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 64)
     confine("0::/\n2:cpu,cpuacct:/", V2 if "cpu.max" in files else V1.replace("memory", "cpu,cpuacct"), files)
     assert machine.available_cores() == cores

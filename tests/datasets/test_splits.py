@@ -79,7 +79,7 @@ def test_a_copy_changes_the_split_and_fingerprint_of_its_domain_alone(tmp_path):
     own = dataset(root)
     data = TrialData(own, own.load(0), 3, 0.2)
     for env in (0, 2):
-        assert all(map(np.array_equal, data.split(env), split_domain(24, env, 3, 0.2)))
+        assert all(map(np.array_equal, data.split(env), split_domain(24, env, 3, 0.2), strict=True))
     paths = data.contents.domains[1].paths
     for split in (data.split(1), data.adaptation_split(1, 0.5)):
         inside, outside = ({paths[image].replace(" (1)", "") for image in side} for side in split)

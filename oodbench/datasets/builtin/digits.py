@@ -30,7 +30,7 @@ class _Labelled(NamedTuple):
     """Uint8 [n, height, width], with a last axis of 3 if in colour."""
     digits: np.ndarray
 
-    def take(self, which: slice | np.ndarray) -> "_Labelled":
+    def take(self, which: slice | np.ndarray) -> _Labelled:
         return _Labelled(self.images[which], self.digits[which])
 
 

@@ -5,7 +5,7 @@ import logging
 import struct
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -14,7 +14,6 @@ from oodbench.core.errors import UserError
 from oodbench.datasets.reading import depth
 from oodbench.datasets.reading.metadata import plain_size, without_metadata
 
-T = TypeVar("T")
 MAX_PIXELS = 120_000_000
 _MIN_DECODED_SIDE = 512
 _JPEG_END = b"\xff\xd9"
@@ -58,7 +57,7 @@ def resize(pixels: np.ndarray, side: int) -> np.ndarray:
     return np.dstack([np.asarray(plane) for plane in resized])
 
 
-def _tolerantly(read: Callable[[bytes], T], data: bytes, name: str) -> T:
+def _tolerantly[T](read: Callable[[bytes], T], data: bytes, name: str) -> T:
     try:
         try:
             return read(data)

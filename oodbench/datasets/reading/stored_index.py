@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,7 @@ class IndexedFiles:
         return np.load(path)
 
     def _read_entries(self, name: str) -> np.ndarray:
-        tasks = [self._paths[start : start + _FILES_PER_TASK] for start in range(0, len(self._paths), _FILES_PER_TASK)]
+        tasks = list(batched(self._paths, _FILES_PER_TASK, strict=False))
         with ThreadPoolExecutor(available_cores()) as pool:
             done = tqdm(pool.map(_entries, tasks), f"Indexing {name}", len(tasks), leave=False, disable=None)
             return np.concatenate(list(done))

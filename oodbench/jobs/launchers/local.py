@@ -61,7 +61,7 @@ def _memory_of(run: Job) -> int:
 
 class _Worker:
     def __init__(
-        self, environment: dict[str, str], replies: "SimpleQueue[tuple[_Worker, dict[str, Any] | None]]"
+        self, environment: dict[str, str], replies: SimpleQueue[tuple[_Worker, dict[str, Any] | None]]
     ) -> None:
         self.environment = environment
         self.job: Job | None = None

@@ -54,6 +54,6 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (interruption.Interrupted, BrokenPipeError):
+    except interruption.Interrupted, BrokenPipeError:
         sys.stderr.flush()
     os._exit(0)

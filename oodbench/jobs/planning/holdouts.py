@@ -17,7 +17,7 @@ class Holdout(NamedTuple):
     def n_training(self) -> int:
         return len(self.train_envs) + self.auxiliary
 
-    def stands_in_for(self, other: "Holdout", target: int | None) -> bool:
+    def stands_in_for(self, other: Holdout, target: int | None) -> bool:
         """Whether it is `other` with one more domain held out, as the leave-one-out rule needs."""
         domains = {*self.train_envs, *self.test_envs}
         return self.auxiliary and target in self.test_envs and domains == {*other.train_envs, target}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from oodbench.core.errors import UserError
 from oodbench.core.hashing import digest
@@ -16,8 +16,6 @@ from oodbench.jobs.planning.trial_plan import TrialPlan
 
 if TYPE_CHECKING:
     from oodbench.compute.snapshots import Snapshots
-
-SpecT = TypeVar("SpecT", bound=Settings)
 
 
 @dataclass
@@ -37,13 +35,13 @@ class Work:
         refuse_changed(f"the data of {dataset.name}", contents.fingerprint, stated["fingerprint"])
         return TrialData(dataset, contents, stated["trial_seed"], stated["holdout_fraction"])
 
-    def snapshots(self) -> "Snapshots":
+    def snapshots(self) -> Snapshots:
         from oodbench.compute.snapshots import Snapshots
 
         return Snapshots(self.folder, self.runtime.snapshot_seconds)
 
 
-class Stage(Generic[SpecT]):
+class Stage[SpecT: Settings]:
     name: ClassVar[str]
     Spec: type[SpecT]
     revision: ClassVar[int] = 1

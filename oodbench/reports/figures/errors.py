@@ -26,7 +26,7 @@ class Answers(NamedTuple):
     confidence: np.ndarray
 
     @classmethod
-    def of(cls, outcome: Outcome, predictions: Predictions) -> "Answers":
+    def of(cls, outcome: Outcome, predictions: Predictions) -> Answers:
         if outcome.group.target is None:
             by_env = outcome.plain_predictions()
             envs = np.repeat(list(by_env), list(map(len, by_env.values())))
@@ -35,7 +35,7 @@ class Answers(NamedTuple):
         return cls(envs, predictions.indices, predictions.labels, predictions.predicted, predictions.confidence)
 
     @classmethod
-    def joined(cls, trials: Iterable["Answers"]) -> "Answers":
+    def joined(cls, trials: Iterable[Answers]) -> Answers:
         return cls(*map(np.concatenate, zip(*trials, strict=True)))
 
 

@@ -26,7 +26,7 @@ class Axis(NamedTuple):
     ticks: dict[float, str]
 
     @classmethod
-    def around(cls, values: Sequence[float], is_log: bool, names: Sequence[str] = ()) -> "Axis":
+    def around(cls, values: Sequence[float], is_log: bool, names: Sequence[str] = ()) -> Axis:
         if names:
             every = math.ceil(len(names) / _MAX_NAMES)
             length = max(3, _TICK_CHARACTERS * every // len(names))

@@ -54,7 +54,7 @@ def _verified_file(catalogue: Catalogue, env: int, image: int) -> bytes:
     try:
         if path.suffix.lower() in IMAGE_SUFFIXES and os.stat(path).st_size <= _MAX_FILE_BYTES and path.is_file():
             data = path.read_bytes()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         raise Unavailable("Some pictures cannot be found, or read, where they were during training.") from None
     if int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True) != checksums[image]:
         raise Unavailable("Some files are not the pictures that were scored, and are not shown.")

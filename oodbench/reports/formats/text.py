@@ -16,7 +16,7 @@ def as_text(tables: Sequence[Table], notes: Sequence[str]) -> str:
         grid.insert(0, [escaping.one_line(name) for name in table.header])
         widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
         grid.insert(1, ["-" * width for width in widths])
-        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in grid]
+        lines = ["   ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in grid]
         heading = [f"== {escaping.one_line(table.title)}", _wrapped(table.caption), ""]
         blocks.append("\n".join([*heading, *lines, *map(_wrapped, table.notes)]))
     return "\n\n".join([*blocks, *map(_wrapped, notes)]) + "\n"

@@ -21,7 +21,7 @@ class Spread(NamedTuple):
     stderr: float | None
 
     @classmethod
-    def of(cls, values: Iterable[float]) -> "Spread":
+    def of(cls, values: Iterable[float]) -> Spread:
         """With DomainBed's divisor n. One value has no spread."""
         numbers = list(values)
         mean = fmean(numbers)
@@ -64,11 +64,11 @@ class Estimate(NamedTuple):
     incomplete: bool
 
     @classmethod
-    def of(cls, cell: Cell) -> "Estimate":
+    def of(cls, cell: Cell) -> Estimate:
         return cls(cell.metric, fmean(cell.values.values()) if cell.values else None, cell.values, bool(cell.gaps))
 
     @classmethod
-    def average(cls, estimates: Sequence["Estimate"], incomplete: bool = False) -> "Estimate":
+    def average(cls, estimates: Sequence[Estimate], incomplete: bool = False) -> Estimate:
         first, means = estimates[0], [estimate.mean for estimate in estimates if estimate.mean is not None]
         if len(means) < len(estimates):
             return cls(first.metric, None, {}, True)
@@ -77,26 +77,26 @@ class Estimate(NamedTuple):
         return cls(first.metric, fmean(means), by_trial, incomplete or any(e.incomplete for e in estimates))
 
     @classmethod
-    def worst(cls, estimates: Sequence["Estimate"]) -> "Estimate":
+    def worst(cls, estimates: Sequence[Estimate]) -> Estimate:
         metric, means = estimates[0].metric, [estimate.mean for estimate in estimates if estimate.mean is not None]
         if len(means) < len(estimates):
             return cls(metric, None, {}, True)
         worst = max(means) if METRICS[metric].lower_is_better else min(means)
         return cls(metric, worst, {}, any(estimate.incomplete for estimate in estimates))
 
-    def gain_over(self, base: "Estimate") -> float | None:
+    def gain_over(self, base: Estimate) -> float | None:
         """Over the trials that both have. It is positive where this is the better one."""
         gains = [value - base.by_trial[trial] for trial, value in self.by_trial.items() if trial in base.by_trial]
         return METRICS[self.metric].sign * fmean(gains) if gains else None
 
-    def entry(self, spread: SpreadName, base: "Estimate | None" = None) -> Entry:
+    def entry(self, spread: SpreadName, base: Estimate | None = None) -> Entry:
         if self.mean is None:
             return Entry(MISSING)
         width = getattr(Spread.of(self.by_trial.values()), spread) if self.by_trial else None
         text = written(self.mean, self.metric) + ("" if width is None else f" ± {written(width, self.metric)}")
         return Entry(text + INCOMPLETE * self.incomplete, self._mark(base) if base else "")
 
-    def _mark(self, base: "Estimate") -> Mark:
+    def _mark(self, base: Estimate) -> Mark:
         gain = self.gain_over(base)
         if gain is None or gain <= 1e-9:
             return ""

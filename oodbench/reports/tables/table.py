@@ -37,7 +37,7 @@ class Table:
     def add(self, *cells: str | Entry) -> None:
         self.rows.append([Entry(cell) if isinstance(cell, str) else cell for cell in cells])
 
-    def frame(self) -> "pd.DataFrame":
+    def frame(self) -> pd.DataFrame:
         import pandas as pd
 
         return pd.DataFrame([list(map(str, row)) for row in self.rows], columns=self.header)
