@@ -35,7 +35,8 @@ def move_to_device(algorithm: Algorithm) -> None:
             value.data = value.data.to(device, dtype if value.is_floating_point() else None)
     for optimizer in optimizers_of(algorithm).values():
         if optimizer.state:  # Some, such as Adagrad, make their state at once. Loading casts it like its parameter.
-            optimizer.load_state_dict(optimizer.state_dict())
+            with torch.optim.preserve_state_dtype_on_load(False):
+                optimizer.load_state_dict(optimizer.state_dict())
 
 
 def unowned_parameters(algorithm: Algorithm) -> dict[str, nn.Parameter]:

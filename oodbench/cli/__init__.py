@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from oodbench.compute.interruption import Interrupted
 from oodbench.core.errors import UserError, unknown
 from oodbench.core.memory import spare_lasting_objects
-from oodbench.core.progress import show_log
+from oodbench.core.progress import set_up_output
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,7 +42,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def run(main: Callable[[], int]) -> NoReturn:
-    show_log()
+    set_up_output()
     spare_lasting_objects()
     try:
         sys.exit(main())

@@ -42,6 +42,8 @@ PENALTY_WEIGHTS = {
 
 
 def values_for(name, **fixed):
+    if name == "ADRMX":  # Otherwise its network takes one step, in which Adam and Adamax differ only by rounding.
+        fixed = {"d_steps_per_g_step": 1, **fixed}
     return toy_hparams(name, at_once=True, batch_size=SIZE, **{"backbone": "mnist_cnn", **fixed})
 
 
@@ -96,7 +98,7 @@ def test_a_setting_changes_the_result_or_is_refused(name):
         if (logits := outcome(name, **fixed)) is None:
             refused.add(label)
         else:
-            assert not torch.equal(logits, outcome(name)), label
+            assert not torch.allclose(logits, outcome(name), rtol=0, atol=1e-6), label
     expected = dict.fromkeys(["IRM", "IB_IRM", "Fishr", "TRM"], frozenset(["smoothing"]))
     expected |= {"MLDG": {"optimizer", "layer decay", "lp_ft"}, "ERMPlusPlus": {"lp_ft"}}
     assert refused == expected.get(name, set())

@@ -28,7 +28,7 @@ class Task(Checkpointable):
 
     def __call__(self) -> None:
         os.environ.update(machine.environment_for(self.cores) | {machine.GPU_GIVEN: str(int(self.has_gpu))})
-        progress.show_log()
+        progress.set_up_output()
         spare_lasting_objects()
         # Submitit's handler would requeue from the middle of a step. It is called after the snapshot.
         requeue: Any = signal.getsignal(signal.SIGUSR2)

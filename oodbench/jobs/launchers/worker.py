@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_REPORTS = 0.5
 
 
 def main() -> None:
-    progress.show_log()
+    progress.set_up_output()
     spare_lasting_objects()
     interruption.stop_on(signal.SIGTERM)
     requests_file, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)

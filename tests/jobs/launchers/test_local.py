@@ -152,7 +152,7 @@ def test_stopping_saves_progress_and_a_second_launcher_is_refused(how, images, t
         launcher.send_signal(signal.SIGINT)
     assert "Traceback" not in launcher.communicate()[1]
     assert launcher.returncode == 130
-    assert workers
+    assert len(workers) == 1
     assert not alive(workers)
     assert len(list(out.glob("*/snapshot.safetensors"))) == 1
     assert "train 3 pending" in summary(out)

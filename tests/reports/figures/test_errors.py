@@ -46,7 +46,7 @@ def test_the_figures_are_scikit_learns(tmp_path, n_classes):
     assert (square - np.diag(square.diagonal())).max() == (expected - np.diag(expected.diagonal())).max()
 
     _, shares, curve, _ = found.calibration.charts[0].series
-    accuracy, mean_confidence = calibration_curve(predicted == labels, confidence, n_bins=15)
+    accuracy, mean_confidence = calibration_curve(predicted == labels, confidence, n_bins=15, strategy="uniform")
     # Beyond 32 classes the confidence itself is rounded, which moves a few images to the next bin.
     tolerance = 1e-6 if n_classes <= 32 else 0.5
     assert curve.x == pytest.approx(100 * mean_confidence, abs=tolerance)
