@@ -29,6 +29,6 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-# make bench DOMAINBED=path/to/DomainBed DATA_DIR=folder/holding/PACS
+# make bench DOMAINBED=path/to/DomainBed DOMAINBED_PYTHON=its/bin/python DATA_DIR=folder/holding/PACS
 bench: install
-	$(BIN)/python -m benchmarks.against_domainbed --domainbed "$(DOMAINBED)" --data_dir "$(DATA_DIR)"
+	$(BIN)/python -m benchmarks.against_domainbed --domainbed "$(DOMAINBED)" --python "$(DOMAINBED_PYTHON)" --data_dir "$(DATA_DIR)"

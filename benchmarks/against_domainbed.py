@@ -6,7 +6,6 @@ Times are whole processes, with evaluation. Oodbench starts with an empty image 
 import argparse
 import json
 import os
-import sys
 import tempfile
 from itertools import dropwhile
 from pathlib import Path
@@ -43,12 +42,18 @@ class Bench:
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(arguments.domainbed), os.environ.get("PYTHONPATH")])),
             # DomainBed's launcher starts whichever `python` comes first.
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "PATH": os.pathsep.join([str(arguments.python.absolute().parent), os.environ["PATH"]]),
             "TORCH_HOME": str(scratch / "torch"),
         }
 
     def fresh(self) -> str:
         return tempfile.mkdtemp(dir=self.scratch)
+
+    def timed(self, name: str, *arguments: object) -> Timing:
+        command = module(name, *arguments)
+        if name.startswith("domainbed."):
+            command[0] = str(self.arguments.python)
+        return timed(command, env=self.environment)
 
     def provide_weights(self, network: str) -> None:
         """DomainBed asks torchvision for the weights that timm holds as `tv_in1k`."""
@@ -65,7 +70,7 @@ class Bench:
         folder = self.fresh()
         data = ["--data_dir", self.arguments.data_dir, "--dataset", "PACS", "--test_envs", 0, "--output_dir", folder]
         work = ["--algorithm", algorithm, "--hparams", json.dumps(hparams), "--steps", self.arguments.steps]
-        timing = timed(module(f"{package}.train", *data, *work, *options), env=self.environment)
+        timing = self.timed(f"{package}.train", *data, *work, *options)
         return Run(timing, json.loads(Path(folder, layout.RESULTS).read_text().splitlines()[-1]))
 
     def run(self, network: str, algorithm: str, precisions: list[str]) -> None:
@@ -108,8 +113,8 @@ class Bench:
         flags += ["--n_hparams", 1, "--n_trials", 1, "--steps", self.arguments.steps, "--single_test_envs"]
         flags += ["--command_launcher", "local", "--skip_confirmation", "--output_dir"]
         their_folder = self.fresh()
-        theirs = timed(module("domainbed.scripts.sweep", *flags, their_folder), env=self.environment)
-        ours = timed(module("oodbench.sweep", *flags, self.fresh(), "--cache_dir", self.fresh()))
+        theirs = self.timed("domainbed.scripts.sweep", *flags, their_folder)
+        ours = self.timed("oodbench.sweep", *flags, self.fresh(), "--cache_dir", self.fresh())
         # Its launcher ignores exit codes.
         assert len(list(Path(their_folder).glob("*/done"))) == 6, theirs.output
         _compare("A ColoredMNIST sweep of 6 runs", theirs, ours)
@@ -123,8 +128,8 @@ class Bench:
             for number in range(count):
                 copy, records = divmod(number, len(runs))
                 _write_run(root / f"run{number}", runs[records], draw=copy % 25, trial=copy // 25)
-            ours = timed(module("oodbench.collect_results", "--input_dir", root))
-            theirs = timed(module("domainbed.scripts.collect_results", "--input_dir", root), env=self.environment)
+            ours = self.timed("oodbench.collect_results", "--input_dir", root)
+            theirs = self.timed("domainbed.scripts.collect_results", "--input_dir", root)
             _compare(f"collect_results, {count:,} runs", theirs, ours)
 
 
@@ -175,7 +180,8 @@ def _limit(precision: str) -> float:
 def main() -> None:
     parts = ["resnet18", "resnet50", "algorithms", "sweep", "collect"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--domainbed", type=Path, required=True, help="a checkout; its requirements must be importable")
+    parser.add_argument("--domainbed", type=Path, required=True, help="a checkout")
+    parser.add_argument("--python", type=Path, required=True, help="DomainBed's own: 3.13 or older, with its libraries")
     parser.add_argument("--data_dir", type=Path, required=True, help="holds PACS/ and MNIST/raw/, whole or in part")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--algorithms", nargs="+", default=PAPERS_ALGORITHMS)
