@@ -1,15 +1,12 @@
 """What an algorithm is given: its task when it is built, and a batch at each step."""
 
-# Without it, making a dataclass would read its annotations, and so import torch.
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oodbench.core.deferred import F, torch
+from oodbench.core.deferred import Device, Dtype, F, Tensor, torch
 
 if TYPE_CHECKING:
     from oodbench.networks.featurizer import Featurizer
@@ -22,13 +19,13 @@ class Task:
     channels: int
     make_featurizer: Callable[[int], Featurizer]
     """Builds a featurizer for images with that many channels."""
-    device: torch.device
-    dtype: torch.dtype
+    device: Device
+    dtype: Dtype
     steps: int | None = None
     """How many steps the run takes. None where a saved model is loaded."""
     n_unlabeled_domains: int = 0
     """How many domains `Batch.unlabeled` holds."""
-    zero_shot_head: Callable[[], dict[str, torch.Tensor]] | None = None
+    zero_shot_head: Callable[[], dict[str, Tensor]] | None = None
     """Gives the weights that a linear classifier starts from, unless it starts at random."""
 
 
@@ -36,16 +33,16 @@ class Task:
 class Batch:
     """Equally many images from each training domain, one domain after another."""
 
-    x: torch.Tensor
-    y: torch.Tensor
+    x: Tensor
+    y: Tensor
     n_domains: int
     random: np.random.Generator
     """This step's random stream."""
-    draws: dict[str, torch.Tensor] = field(default_factory=dict)
+    draws: dict[str, Tensor] = field(default_factory=dict)
     """What the algorithm's `draw` returned, on the device."""
-    unlabeled: torch.Tensor | None = None
+    unlabeled: Tensor | None = None
     """In domain adaptation, as many images from each test domain, one domain after another."""
-    domain_ids: torch.Tensor | None = None
+    domain_ids: Tensor | None = None
     """Where a step has only some of the training domains, their sorted positions among all."""
 
     def by_domain(self, rows: torch.Tensor) -> torch.Tensor:

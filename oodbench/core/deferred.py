@@ -7,7 +7,7 @@ planning does not wait seconds for it.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["F", "nn", "torch"]
+__all__ = ["Device", "Dtype", "F", "Tensor", "nn", "torch"]
 
 
 class _DeferredModule:
@@ -26,3 +26,8 @@ else:
     torch = _DeferredModule("torch")
     nn = _DeferredModule("torch.nn")
     F = _DeferredModule("torch.nn.functional")
+
+# For the fields of dataclasses and named tuples. Making one reads its annotations, but does not look into an alias.
+type Tensor = torch.Tensor
+type Device = torch.device
+type Dtype = torch.dtype

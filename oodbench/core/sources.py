@@ -190,15 +190,16 @@ def _text(source: bytes) -> str:
 
 def _runs_other_code(module: ModuleType, file: Path, source: bytes) -> bool:
     """For a module that was imported before its file was first read here. Its .pyc file and functions tell."""
-    loader = vars(module).get("__loader__")
-    if type(loader) is not SourceFileLoader:
+    spec = vars(module).get("__spec__")
+    loader = spec and spec.loader
+    if spec is None or type(loader) is not SourceFileLoader:
         return False
     try:
         code = loader.source_to_code(source, loader.path)
     except SyntaxError:
         return True
     with suppress(OSError, EOFError, ValueError):
-        compiled = Path(vars(module).get("__cached__") or "")
+        compiled = Path(spec.cached or "")
         if marshal.loads(compiled.read_bytes()[_PYC_HEADER_BYTES:]) != code:
             edited_since_start = file.stat().st_ctime > psutil.Process().create_time()
             if edited_since_start or loader.get_code(loader.name) != code:

@@ -12,7 +12,7 @@ from oodbench.results.rules import RULES
 from oodbench.training.models import Blueprint
 
 _TEMPLATES = Environment(
-    loader=PackageLoader(__package__),
+    loader=PackageLoader("oodbench.exporting"),
     undefined=StrictUndefined,
     trim_blocks=True,
     keep_trailing_newline=True,

@@ -1,15 +1,12 @@
 """What a method is given: unlabelled images, views of them, and the training domains."""
 
-# Without it, making a dataclass would read its annotations, and so import torch.
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from oodbench.core.deferred import torch
+from oodbench.core.deferred import Tensor, torch
 from oodbench.datasets.cache import Images as Pixels
 from oodbench.results.parts import Portion
 from oodbench.results.posthoc import Member
@@ -42,7 +39,7 @@ class View(NamedTuple):
 
     name: str
     """Results are cached under it, so it must hold every setting that `apply` depends on."""
-    apply: Callable[[torch.Tensor], torch.Tensor]
+    apply: Callable[[Tensor], Tensor]
 
 
 PLAIN = View("plain", lambda batch: batch)
@@ -51,8 +48,8 @@ PLAIN = View("plain", lambda batch: batch)
 class Outputs(NamedTuple):
     """On the CPU, with a row for each image."""
 
-    features: torch.Tensor
-    logits: torch.Tensor
+    features: Tensor
+    logits: Tensor
 
 
 class Source(NamedTuple):
@@ -61,7 +58,7 @@ class Source(NamedTuple):
     images: Sequence[Images]
     """Each domain's in-split."""
     labels: Sequence[np.ndarray]
-    score: Callable[[Callable[[Images], torch.Tensor]], float]
+    score: Callable[[Callable[[Images], Tensor]], float]
     """Of a function from images to logits, on the validation splits."""
     recorded_score: Callable[[Member], float]
     """Of a checkpoint, on the same."""

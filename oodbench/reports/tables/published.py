@@ -54,7 +54,7 @@ def published_table(sheet: Sheet, rules: Sequence[str]) -> Table | None:
         ["Algorithm", "Rule", "Source", *map(sheet.label, sheet.columns)],
         label_columns=3,
     )
-    for row in csv.DictReader(files(__package__).joinpath("published.csv").read_text(encoding="utf-8").splitlines()):
+    for row in csv.DictReader(files().joinpath("published.csv").read_text(encoding="utf-8").splitlines()):
         source, algorithm, rule = row["source"], row["algorithm"].removesuffix("*"), row["selection"]
         if not (source in sources and row["dataset"] == sheet.protocol.dataset and rule in rules):
             continue
