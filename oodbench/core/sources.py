@@ -191,8 +191,7 @@ def _text(source: bytes) -> str:
 def _runs_other_code(module: ModuleType, file: Path, source: bytes) -> bool:
     """For a module that was imported before its file was first read here. Its .pyc file and functions tell."""
     spec = vars(module).get("__spec__")
-    loader = spec and spec.loader
-    if spec is None or type(loader) is not SourceFileLoader:
+    if spec is None or type(loader := spec.loader) is not SourceFileLoader:
         return False
     try:
         code = loader.source_to_code(source, loader.path)

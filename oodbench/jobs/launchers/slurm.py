@@ -8,8 +8,9 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +129,7 @@ class _Submitter:
         ledger, submitted = self._ledger, 0
         for stage in STAGES:
             resources = self._choices[stage][0]
-            packs = list(_chunks([job for job in pending if job.stage == stage], resources.pack))
+            packs = list(batched((job for job in pending if job.stage == stage), resources.pack, strict=False))
             array_by_key = {key: array_of(task) for task in ledger.alive for key in ledger.tasks.get(task, ())}
             while packs:
                 array = packs[: max(0, min(self._array_size, self._room))]
@@ -209,7 +210,3 @@ class _Submitter:
         for path in (self._root / LOGS).iterdir():
             if re.fullmatch(r"(\.?submission_file_)?[0-9a-f]{32}\.(pkl|sh)", path.name):
                 path.unlink()
-
-
-def _chunks(jobs: list[Job], size: int) -> Iterator[list[Job]]:
-    return (jobs[start : start + size] for start in range(0, len(jobs), size))

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ class Task(Checkpointable):
     """Progress lives on disk, so a requeue submits this same description again."""
 
     root: Path
-    jobs: list[Job]
+    jobs: Sequence[Job]
     runtime: Runtime
     cores: int
     has_gpu: bool = False
